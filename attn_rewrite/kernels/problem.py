@@ -1,0 +1,60 @@
+"""One call's spec and tensors: what every kernel takes, and what backward gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from attn_rewrite.spec.attention import Attention
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Tensors may have any strides.
+
+    Each batch size of `k` and `v` divides the query's, and consecutive positions share an entry:
+    that is both broadcasting and grouped heads. `q` and `k` have one dtype, and the result `v`'s.
+    """
+
+    spec: Attention
+    q: Tensor  # [*batch, queries, width], with at least one batch axis
+    k: Tensor  # [*batch or fewer, keys, width]
+    v: Tensor  # [*batch or fewer, keys, value width]
+    sink: Tensor | None = None  # [*batch, queries]: a logit that joins the softmax with no value
+    operands: Sequence[Tensor] = ()  # what `load` reads
+    sizes: Sequence[int] = ()  # what `size` reads
+
+    @property
+    def batch(self) -> torch.Size:
+        return self.q.shape[:-2]
+
+    @property
+    def queries(self) -> int:
+        return self.q.shape[-2]
+
+    @property
+    def keys(self) -> int:
+        return self.k.shape[-2]
+
+    def new_output(self) -> Tensor:
+        """[*batch, queries, value width], contiguous."""
+        return self.v.new_empty((*self.q.shape[:-1], self.v.shape[-1]))
+
+    def new_statistics(self) -> Tensor:
+        """[2, *batch, queries], contiguous: each row's maximum and sum, for kernels that save them.
+
+        They stay apart because one float32 logsumexp loses log(keys) beside a fill of -1e9.
+        """
+        return self.q.new_empty((2, *self.q.shape[:-1]), dtype=torch.float32)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Each has its input's shape. The op casts it to its input's dtype and makes it contiguous."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sink: Tensor | None
+    operands: dict[int, Tensor]  # one for each operand asked for

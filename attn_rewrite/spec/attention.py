@@ -1,0 +1,60 @@
+"""The spec of one attention site, and its literal form."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+
+from attn_rewrite.spec.expr import Expr, dtype_name, node, walk
+from attn_rewrite.spec.visibility import Visibility
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`weight(softmax(score(q @ k.mT))) @ v`.
+
+    `weight` is linear in the softmax's result, though it may overwrite NaN with 0.
+    """
+
+    score: Expr
+    weight: Expr
+    empty_rows_zero: bool = False  # a row of -inf gives zeros, as SDPA's does, and not NaN
+    # Ages at which a stored mask was seen to be visible far from its dense part. Only a hint:
+    # kernels read the mask on every call, and are right whatever it then holds.
+    diagonals: tuple[int, ...] = ()
+
+    @cached_property
+    def visibility(self) -> Visibility:
+        return Visibility.of(self.score)
+
+    @cached_property
+    def literal(self) -> str:
+        """The whole spec as text. It travels in the graph, so torch's disk caches key on it."""
+        order = {expr: n for n, expr in enumerate(walk(self.score, self.weight))}
+        nodes = [(e.op, dtype_name(e.dtype), e.value, *map(order.get, e.args)) for e in order]
+        roots = order[self.score], order[self.weight]
+        return json.dumps(
+            [nodes, roots, self.empty_rows_zero, self.diagonals], separators=(",", ":")
+        )
+
+    @staticmethod
+    @lru_cache(1024)
+    def parse(literal: str) -> Attention:
+        rows, (score, weight), empty_rows_zero, diagonals = json.loads(literal)
+        nodes: list[Expr] = []
+        for op, dtype, value, *args in rows:
+            nodes.append(node(op, getattr(torch, dtype), *(nodes[n] for n in args), value=value))
+        return Attention(nodes[score], nodes[weight], empty_rows_zero, tuple(diagonals))
+
+
+def scale_of(score: Expr) -> float | None:
+    """c, if `score` is the raw score times the constant c."""
+    match score:
+        case Expr("score"):
+            return 1.0
+        case Expr("mul", args=(Expr("score"), Expr("const") as c)):
+            return c.constant
+    return None
