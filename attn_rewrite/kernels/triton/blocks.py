@@ -1,0 +1,100 @@
+# mypy: allow-untyped-defs
+"""Finding, reading, multiplying and writing blocks of rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_rewrite.kernels.triton.arguments import Pointer
+from attn_rewrite.kernels.triton.pointwise import INTERPRETED, narrowed
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class Matrix(NamedTuple):
+    pointer: Pointer
+    row_stride: int
+    column_stride: int
+
+
+@triton.jit
+def unravel(flat, shape):
+    """The position with row-major number `flat`."""
+    at = ()
+    for n in tl.static_range(len(shape) - 1, 0, -1):
+        at = (flat % shape[n],) + at  # noqa: RUF005
+        flat //= shape[n]
+    return (flat,) + at  # noqa: RUF005
+
+
+@triton.jit
+def select(view, at):
+    """The matrix at a batch position."""
+    pointer = view.pointer
+    for n in tl.static_range(len(at)):
+        pointer += tl.cast(at[n] // view.groups[n], tl.int64) * view.strides[n]
+    return Matrix(pointer, view.strides[len(at)], view.strides[len(at) + 1])
+
+
+@triton.jit
+def _addresses(matrix, start, ROWS: tl.constexpr, COLUMNS: tl.constexpr, P: tl.constexpr):
+    # Only the first term changes along a walk, and it is a scalar.
+    row = tl.arange(0, ROWS).to(P.program.offset_type)[:, None]
+    column = tl.arange(0, COLUMNS).to(P.program.offset_type)[None, :]
+    first = matrix.pointer + tl.cast(start, tl.int64) * matrix.row_stride
+    return first + (row * matrix.row_stride + column * matrix.column_stride)
+
+
+@triton.jit
+def read(matrix, start, valid, ROWS: tl.constexpr, VALUES: tl.constexpr, P: tl.constexpr):
+    """`ROWS` rows from `start`, padded with zeros. `valid` is [ROWS], or None for all of them.
+
+    `VALUES` picks the width: that of V and the output, or that of Q and K.
+    """
+    WIDTH: tl.constexpr = P.value_width if VALUES else P.width
+    COLUMNS: tl.constexpr = P.padded_value_width if VALUES else P.padded_width
+    addresses = _addresses(matrix, start, ROWS, COLUMNS, P)
+    if WIDTH < COLUMNS:
+        inside = (tl.arange(0, COLUMNS) < WIDTH)[None, :]
+        return tl.load(addresses, inside if valid is None else inside & valid[:, None], 0.0)
+    elif valid is None:
+        return tl.load(addresses)
+    else:
+        return tl.load(addresses, valid[:, None], 0.0)
+
+
+@triton.jit
+def write(matrix, start, valid, block, WIDTH: tl.constexpr, P: tl.constexpr):
+    addresses = _addresses(matrix, start, block.shape[0], block.shape[1], P)
+    inside = valid[:, None] & (tl.arange(0, block.shape[1]) < WIDTH)[None, :]
+    tl.store(addresses, narrowed(block, matrix.pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def read_column(view, at, position, valid):
+    """One number for each position, from a batch of one-column matrices."""
+    column = select(view, at)
+    addresses = column.pointer + position.to(tl.int64) * column.row_stride
+    return tl.load(addresses, valid, 0.0).to(tl.float32)
+
+
+@triton.jit
+def dot(a, b, into, P: tl.constexpr):
+    """`into + a @ b` in float32, with `a` rounded to the type of `b`. `into` may be None."""
+    if a.dtype != b.dtype:
+        a = narrowed(a, b.dtype)
+    if INTERPRETED:  # its bfloat16 products are wrong, and its float16 ones slow
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, into, input_precision=P.precision)
+
+
+@triton.jit
+def row_dots(a, b):
+    """[rows, 1]: each row of `a` times the same row of `b`."""
+    return tl.sum(a.to(tl.float32) * b.to(tl.float32), 1, keep_dims=True)
+
+
+@triton.jit
+def any_of(flags):
+    return tl.max(flags.to(tl.int32)) != 0

@@ -1,0 +1,118 @@
+# mypy: allow-untyped-defs
+"""Operations whose PyTorch meaning Triton lacks, for generated functions to call."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def _interpreted(function):
+    def call(*args):
+        from triton.runtime.interpreter import TensorHandle
+
+        args = tl.broadcast(*args) if len(args) == 2 else args
+        result = function(*(arg.handle.data for arg in args))
+        return tl.tensor(TensorHandle(result, args[0].dtype), args[0].type)
+
+    return call
+
+
+if INTERPRETED:  # which cannot call libdevice
+    libdevice = SimpleNamespace(
+        tanh=_interpreted(np.tanh),
+        log1p=_interpreted(np.log1p),
+        pow=_interpreted(np.power),
+        fmod=_interpreted(np.fmod),
+    )
+
+
+@triton.jit
+def narrowed(x, dtype: tl.constexpr):
+    """`x.to(dtype)`, to nearest. The interpreter would truncate to bfloat16."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.float32).to(tl.int32, bitcast=True)
+        bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def divide(a, b):
+    """Correctly rounded, which float32's `/` is not."""
+    if a.dtype == tl.float32:
+        a, b = tl.broadcast(a, b)
+        return tl.div_rn(a, b)
+    else:
+        return a / b
+
+
+@triton.jit
+def sqrt(x):
+    return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def _truncated_remainder(a, b):
+    return libdevice.fmod(a, b) if a.dtype.is_floating() else a % b
+
+
+@triton.jit
+def mod(a, b):
+    """With the sign of `b`."""
+    rest = _truncated_remainder(a, b)
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def floordiv(a, b):
+    rest = _truncated_remainder(a, b)
+    borrow = ((rest != 0) & ((rest < 0) != (b < 0))).to(a.dtype)
+    if a.dtype.is_floating():  # a - rest is a multiple of b, so the quotient is nearly whole
+        quotient = divide(a - rest, b) - borrow
+        whole = tl.floor(quotient)
+        return tl.where(b == 0, divide(a, b), whole + (quotient - whole > 0.5).to(a.dtype))
+    else:
+        return a // b - borrow
+
+
+@triton.jit
+def power(a, b):
+    if a.dtype.is_floating():
+        return libdevice.pow(a, b)
+    else:  # by squaring; a negative power is 0 but for bases 1 and -1
+        a, b = tl.broadcast(a, b)
+        result = ((b >= 0) | (a == 1) | (a == -1)).to(a.dtype)
+        for _ in range(a.dtype.primitive_bitwidth - 1):
+            result = tl.where((b & 1) != 0, result * a, result)
+            a, b = a * a, b >> 1
+        return result
+
+
+@triton.jit
+def shift_left(a, b):
+    return tl.where((b >= 0) & (b < a.dtype.primitive_bitwidth), a << b, 0)
+
+
+@triton.jit
+def shift_right(a, b):
+    most: tl.constexpr = a.dtype.primitive_bitwidth - 1
+    return a >> tl.where((b >= 0) & (b < most), b, most)
+
+
+@triton.jit
+def accumulate(buffer, offset, gradient, valid):
+    """Add a tile's gradient to `buffer`, first summing along each side where `offset` is fixed."""
+    gradient = tl.where(valid, gradient.to(tl.float32), 0.0)
+    gradient, valid = tl.broadcast(gradient, valid)
+    offset += tl.full((1, 1), 0, offset.dtype)
+    for side in tl.static_range(2):
+        if offset.shape[side] < gradient.shape[side]:
+            gradient = tl.sum(gradient, side, keep_dims=True)
+    # Hidden pairs add nothing, and invalid ones must not touch memory.
+    tl.atomic_add(buffer + offset, gradient, mask=gradient != 0, sem="relaxed")

@@ -1,0 +1,43 @@
+"""Whether the Triton kernels can run a problem. Safe on fake tensors and symbolic lengths."""
+
+import os
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.spec.expr import dtype_name
+
+MAX_WIDTH = 256
+
+
+def obstacle(problem: Problem) -> str | None:
+    """Why the kernels cannot run `problem`, or None if they can."""
+    if not _installed():
+        return "Triton is not installed"
+    for tensor in problem.q, problem.v:
+        if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            return f"the Triton kernel does not take {dtype_name(tensor.dtype)}"
+        if tensor.shape[-1] > MAX_WIDTH:
+            return f"the Triton kernel takes head widths up to {MAX_WIDTH}, not {tensor.shape[-1]}"
+    return _device_obstacle(problem.q.device)
+
+
+@cache
+def _installed() -> bool:
+    return find_spec("triton") is not None
+
+
+def _device_obstacle(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
+        return None if interpreted else "Triton runs CPU tensors only under TRITON_INTERPRET=1"
+    if device.type != "cuda" or torch.version.hip:
+        return "the Triton kernel needs an NVIDIA GPU"
+    # A fake tensor may name a card that this machine lacks. Take that card to be capable.
+    if torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count():
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            return f"the Triton kernel needs sm_80 or newer, and this card is sm_{major}{minor}"
+    return None

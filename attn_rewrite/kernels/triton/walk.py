@@ -1,0 +1,118 @@
+# mypy: allow-untyped-defs
+"""Which blocks a program visits.
+
+A program owns one block of queries (or of keys) and walks blocks of the other axis. In a *full*
+block every pair is visible and in range. An *edge* block holds some visible pair. The rest are
+skipped, though a far diagonal may cross them: a pair on it counts unless its block is walked.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from attn_rewrite.kernels.triton.arguments import Pointer
+from attn_rewrite.kernels.triton.blocks import select
+
+_SCAN = tl.constexpr(512)  # keys of a padding mask read at once
+
+
+class Span(NamedTuple):
+    """Consecutive blocks from `first`: edges, then fulls from `first_full`, then edges."""
+
+    fulls: int
+    edges: int
+    first: int
+    first_full: int
+
+
+class Listing(NamedTuple):
+    """One row of a block map. See `blockmap` for the layout."""
+
+    fulls: int
+    edges: int
+    order: Pointer
+    blocks: int
+
+
+@triton.jit
+def plan_walk(own, reach, block_map, at, call, P: tl.constexpr):
+    """The walk of the program that owns block number `own`."""
+    owned = call.keys if P.owns_keys else call.queries
+    length = call.queries if P.owns_keys else call.keys
+    if P.program.listed:
+        rows = select(block_map, at)
+        row = rows.pointer + tl.cast(own, tl.int64) * rows.row_stride
+        return Listing(tl.load(row), tl.load(row + 1), row + 2, (length + P.step - 1) // P.step)
+    else:
+        start = own * P.own
+        last = tl.minimum(start + P.own, owned) - 1
+        low, high = reach.low >> 2, reach.high >> 2
+        # Some owned position reaches each of begin..end, and all reach full_begin..full_end.
+        begin, end = tl.maximum(start + low, 0), tl.minimum(last + high + 1, length)
+        full_begin, full_end = tl.maximum(last + low, 0), tl.minimum(start + high + 1, length)
+        if P.program.padded and P.owns_keys:
+            _, _, seen = _visible_keys(start, last + 1, at, call, P.own, P)
+            end = tl.where(seen > 0, end, 0)
+            full_end = tl.where(seen > last - start, full_end, 0)
+        elif P.program.padded:
+            begin, end, seen = _visible_keys(begin, end, at, call, _SCAN, P)
+            full_begin = tl.maximum(full_begin, begin)
+            full_end = tl.where(seen == end - begin, tl.minimum(full_end, end), 0)
+        first, first_full = begin // P.step, (full_begin + P.step - 1) // P.step
+        blocks = tl.where(begin < end, (end + P.step - 1) // P.step - first, 0)
+        fulls = tl.maximum(full_end // P.step - first_full, 0) if P.solid else 0
+        return Span(fulls, blocks - fulls, first, first_full)
+
+
+@triton.jit
+def _visible_keys(begin, end, at, call, CHUNK: tl.constexpr, P: tl.constexpr):
+    """The tightest range within begin..end that holds the unpadded keys, and their number."""
+    first = tl.full((CHUNK,), 0, tl.int32) + end
+    after = tl.full((CHUNK,), 0, tl.int32)
+    seen = tl.full((CHUNK,), 0, tl.int32)
+    for start in range(begin, end, CHUNK):
+        key = start + tl.arange(0, CHUNK)
+        visible = (key < end) & P.program.key_visible(key, key, at, call)
+        first = tl.where(visible, tl.minimum(first, key), first)
+        after = tl.where(visible, key + 1, after)
+        seen += visible.to(tl.int32)
+    return tl.maximum(tl.min(first), 0), tl.max(after), tl.sum(seen)
+
+
+@triton.jit
+def full_block(walk, n, P: tl.constexpr):
+    return tl.load(walk.order + n) if P.program.listed else walk.first_full + n
+
+
+@triton.jit
+def edge_block(walk, n, P: tl.constexpr):
+    if P.program.listed:
+        return tl.load(walk.order + (walk.blocks - 1 - n), n < walk.edges, 0)
+    else:
+        return walk.first + n + tl.where(walk.first + n < walk.first_full, 0, walk.fulls)
+
+
+@triton.jit
+def is_walked(walk, block, valid, P: tl.constexpr):
+    """Meaningful where `valid`, which must mean that the block exists."""
+    if P.program.listed:
+        return tl.load(walk.order + walk.blocks + block, valid, 0) != 0
+    else:
+        return (walk.first <= block) & (block < walk.first + walk.fulls + walk.edges)
+
+
+@triton.jit
+def diagonal(reach, n):
+    """The offset of diagonal `n`. A tuple has no run-time index, so this is a chain of selects."""
+    offset = reach.diagonals[0]
+    for each in tl.static_range(1, len(reach.diagonals)):
+        offset = tl.where(n == each, reach.diagonals[each], offset)
+    return offset >> 2
+
+
+@triton.jit
+def off_the_walk(walk, position, length, P: tl.constexpr):
+    """Which positions of the walked axis exist, and lie in no block of the walk."""
+    inside = (position >= 0) & (position < length)
+    return inside & ~is_walked(walk, position // P.step, inside, P)
