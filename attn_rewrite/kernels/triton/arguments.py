@@ -35,6 +35,8 @@ class Call(NamedTuple):
     operands: tuple[Operand, ...]
     tables: tuple[Operand, ...]  # of functions of age, from the youngest up
     sizes: tuple[int, ...]
+    # Triton 3.6 loses the constants of nested tuples, unless a constant follows them. 1 is one.
+    seal: int = 1
 
 
 class Reach(NamedTuple):
