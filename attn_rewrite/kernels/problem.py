@@ -58,3 +58,19 @@ class Gradients:
     v: Tensor
     sink: Tensor | None
     operands: dict[int, Tensor]  # one for each operand asked for
+
+
+def spread(x: Tensor, batch: Sequence[int]) -> Tensor:
+    """Keys or values with their shared entries repeated up to `batch`."""
+    for dim, size in enumerate(batch):
+        if x.shape[dim] not in (1, size):
+            x = x.repeat_interleave(size // x.shape[dim], dim)
+    return x.expand(*batch, -1, -1)
+
+
+def summed(gradient: Tensor, x: Tensor) -> Tensor:
+    """The gradient of `x`, from that of `spread(x)`."""
+    for dim, size in enumerate(x.shape[:-2]):
+        if gradient.shape[dim] != size:
+            gradient = gradient.unflatten(dim, (size, -1)).sum(dim + 1)
+    return gradient

@@ -1,0 +1,1 @@
+"""Attention in plain PyTorch over cache-sized tiles. Serves every spec on any device."""
