@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from attn_rewrite.backend import compiled_report
     from attn_rewrite.kernels.functional import flash_attention, logsparse_attention
+    from attn_rewrite.rewriting import rewrite
 
-__all__ = ["flash_attention", "logsparse_attention"]
+__all__ = ["compiled_report", "flash_attention", "logsparse_attention", "rewrite"]
 
 # Loaded on first use, so that `attn-rewrite --help` does not wait for torch.
 _HOMES = {
+    "compiled_report": "backend",
+    "rewrite": "rewriting",
     "flash_attention": "kernels.functional",
     "logsparse_attention": "kernels.functional",
 }

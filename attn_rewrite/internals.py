@@ -1,11 +1,206 @@
 """Every private PyTorch API that the package uses."""
 
-import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true as known
-from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-__all__ = ["known", "real_tensors"]
+import torch
+from torch._guards import TracingContext, detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
+from torch.fx import GraphModule, Node, Proxy
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
+from torch.fx.experimental.symbolic_shapes import statically_known_true as known
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_subclass
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+__all__ = [
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "is_fake",
+    "is_subclass",
+    "known",
+    "real_tensors",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+# Operators
 
 no_autocast = torch._C._DisableAutocast
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+safe_softmax = torch.ops.aten._safe_softmax.default
+assert_metadata = torch.ops.aten._assert_tensor_metadata.default
+sdpa_backend = torch._fused_sdp_choice
+
+
+def schema(target: object) -> torch.FunctionSchema | None:
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def call_by_name(op: Any, args: Mapping[str, Any]) -> Any:
+    """Call an ATen op with every argument in its schema."""
+    named = {arg.name for arg in op._schema.arguments if arg.kwarg_only}
+    return op(*(x for k, x in args.items() if k not in named), **{k: args[k] for k in named})
+
+
+def is_aten(target: object) -> bool:
+    is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_op and str(target).startswith("aten.")
+
+
+def version(x: torch.Tensor) -> object:
+    """Changes when `x` is written. Inference tensors keep no count, so theirs always changes."""
+    return object() if x.is_inference() else x._version
+
+
+def is_collective(op: Any) -> bool:
+    return "c10d" in op.namespace or op.namespace == "_dtensor"
+
+
+def is_function_transform(node: Node) -> bool:
+    """Whether `node` enters torch.func's grad, vmap or jvp."""
+    return getattr(node.target, "__name__", "").endswith("_increment_nesting")
+
+
+def checkpoint_op() -> Callable[..., Any]:
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+    return tag_activation_checkpoint
+
+
+# Symbolic numbers
+
+
+def symbolic(x: torch.SymInt) -> Any:
+    return x.node.expr
+
+
+def hint(x: int | torch.SymInt) -> int:
+    """The value on the example inputs, without a guard. One that depends on data counts as 1024."""
+    if isinstance(x, int):
+        return x
+    return 1024 if x.node.hint is None else int(x.node.hint)
+
+
+def specialised(x: torch.SymFloat | torch.SymBool) -> float | bool | None:
+    """The present value, guarded so that another recompiles. None if it depends on data."""
+    return None if x.node.hint is None else symbolic_shapes.guard_scalar(x)
+
+
+def evaluate(size: Any, symbols: Mapping[Any, Any]) -> Any:
+    """A sympy expression's value, given ints or SymInts for its symbols."""
+    return (
+        size
+        if isinstance(size, int)
+        else sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
+    )
+
+
+# Tracing
+
+
+def fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> tuple[FakeTensorMode, list[Any]]:
+    """`inputs` as fake tensors, with the symbolic shapes that Dynamo gave them."""
+    context = TracingContext.try_get()
+    mode = detect_fake_mode(inputs) or FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(x: Any, placeholder: Node) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
+        if not is_fake(x):
+            shapes = context and context.tensor_to_context.get(x)
+            source = getattr(placeholder, "_dynamo_source", None)
+            x = mode.from_tensor(
+                x, symbolic_context=shapes, source=source, static_shapes=not shapes
+            )
+        # The compiler reuses these fakes, so tracing must not put them into an autograd graph.
+        with mode:
+            return x if x.requires_grad or not x.dim() else x.detach()
+
+    return mode, list(map(fake, inputs, module.graph.find_nodes(op="placeholder")))
+
+
+def copy_source(old: Node, new: Node) -> None:
+    """Tell the compiler which of the user's values a placeholder is."""
+    new.meta = {key: x for key, x in old.meta.items() if key != "example_value"} | new.meta
+    if hasattr(old, "_dynamo_source"):
+        new._dynamo_source = old._dynamo_source  # type: ignore[attr-defined]
+
+
+def copy_sources(old: GraphModule, new: GraphModule) -> None:
+    new.meta.update(old.meta)
+    for attribute in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
+        if hasattr(old, attribute):
+            setattr(new, attribute, getattr(old, attribute))
+
+
+def codegen(graph: torch.fx.Graph) -> Any:
+    """How `graph` flattens its arguments and nests its results."""
+    return graph._codegen
+
+
+def trace(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode) -> GraphModule:
+    """The ATen calls that `function` makes, before autograd, autocast or any decomposition."""
+    env = mode.shape_env
+    with mode, env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext():
+        return proxy_tensor.make_fx(lambda *args: function(*args), pre_dispatch=True)(*fakes)
+
+
+def tracer() -> Any:
+    """The tracer of the `trace` in progress."""
+    mode = proxy_tensor.get_proxy_mode()
+    assert mode is not None
+    return mode.tracer
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        yield
+
+
+def bind(result: Any, proxy: Proxy) -> None:
+    """Have the trace know the tensors in `result` as `proxy`."""
+    proxy_tensor.track_tensor_tree(result, proxy, constant=None, tracer=tracer())
+
+
+# Compilers
+
+
+def is_restart(error: Exception) -> bool:
+    """Whether `error` asks Dynamo to capture the graph again."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def inductor(module: GraphModule, inputs: Sequence[Any], config: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=config)
+
+
+def aot_eager(module: GraphModule, inputs: Sequence[Any]) -> Any:
+    return torch._dynamo.lookup_backend("aot_eager")(module, inputs)  # type: ignore[arg-type]
+
+
+def inductor_options() -> list[str]:
+    import torch._inductor
+
+    return torch._inductor.list_options()
+
+
+def inductor_mode(mode: str) -> dict[str, Any]:
+    import torch._inductor
+
+    return dict(torch._inductor.list_mode_options(mode))
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()

@@ -14,7 +14,7 @@ from attn_rewrite.spec.algebra import all_of, call, cast
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.dropout import dropout
 from attn_rewrite.spec.expr import AGE, KEY, QUERY, Expr
-from attn_rewrite.spec.logsparse import default_window, logsparse
+from attn_rewrite.spec.logsparse import logsparse
 
 
 def flash_attention(
@@ -70,7 +70,6 @@ def logsparse_attention(
     """
     if restart is not None and restart < 1:
         raise ValueError(f"restart must be positive, not {restart}")
-    window = default_window(k.shape[-2]) if window is None else window
     sparse = restart or 0
     return _attention(
         q, k, v, mask, bias, causal, window, sparse, scale, softcap, dropout_p, kernel
@@ -121,7 +120,7 @@ def _attention(
         ),
         *(sparse, scale, softcap and float(softcap), float(dropout_p)),
     )
-    sizes = [k.shape[-2] - q.shape[-2], window or 0, *q.shape[:-1]]
+    sizes = [k.shape[-2] - q.shape[-2], window or 0, k.shape[-2], *q.shape[:-1]]
     problem = Problem(spec, q, k, v, None, operands, sizes)
     chosen = choice.choose(kernel, problem, sparse=sparse is not None)
     out = attend(chosen, problem)
@@ -143,7 +142,7 @@ def _spec(
     softcap: float | None,
     dropout_p: float,
 ) -> Attention:
-    """The sizes are: keys - queries, the window, then the query's shape without its width."""
+    """The sizes are: keys - queries, the window, keys, then q's shape without its width."""
     score = call("mul", expr.score(dtype), scale)
     if softcap:
         score = call("mul", call("tanh", call("div", score, softcap)), softcap)
@@ -155,7 +154,7 @@ def _spec(
     if causal:
         visible.append(call("le", 0, age))
     if sparse is not None:
-        visible.append(logsparse(age, window, causal=False, restart=sparse or None))
+        visible.append(logsparse(age, expr.size(2), window if windowed else None, sparse or None))
     elif windowed:
         visible.append(call("le", call("abs", age), window))
     score = call("where", all_of(*visible), score, -math.inf)
@@ -163,7 +162,7 @@ def _spec(
     weight = expr.weight(dtype)
     if seed is not None:
         row = cast(expr.axis(-dims), torch.int64)
-        for n, axis in enumerate([*map(expr.axis, range(1 - dims, -2)), QUERY], start=3):
+        for n, axis in enumerate([*map(expr.axis, range(1 - dims, -2)), QUERY], start=4):
             row = call("mul", row, cast(expr.size(n), torch.int64))
             row = call("add", row, cast(axis, torch.int64))
         weight = dropout(weight, dropout_p, seed, row, cast(KEY, torch.int64))

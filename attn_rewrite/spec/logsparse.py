@@ -1,20 +1,19 @@
 """The LogSparse pattern: a token sees itself, a local window, and every power-of-two distance."""
 
-import math
-
-from attn_rewrite.spec.algebra import call
+from attn_rewrite.spec.algebra import Term, call
 from attn_rewrite.spec.expr import Expr
 
 
-def logsparse(age: Expr, window: Expr, *, causal: bool, restart: int | None = None) -> Expr:
-    """Whether a key `age` tokens back is visible. The pattern repeats every `restart` tokens."""
+def logsparse(age: Expr, keys: Expr, window: Term | None, restart: int | None = None) -> Expr:
+    """Whether a key `age` tokens away, in either direction, is in the pattern.
+
+    The window is log2(keys) by default. The pattern repeats every `restart` tokens.
+    """
     distance = call("abs", age)
     if restart is not None:
         distance = call("mod", distance, restart)
-    power_of_two = call("eq", call("and", distance, call("sub", distance, 1)), 0)
-    visible = call("or", call("le", distance, window), power_of_two)
-    return call("and", call("le", 0, age), visible) if causal else visible
-
-
-def default_window(keys: int) -> int:
-    return int(math.log2(max(keys, 2)))
+    if window is None:  # d <= log2(n) is 2^d <= n
+        near = call("le", call("shl", 1, call("minimum", distance, 30)), keys)
+    else:
+        near = call("le", distance, window)
+    return call("or", near, call("eq", call("and", distance, call("sub", distance, 1)), 0))

@@ -1,0 +1,1 @@
+"""FX: normalise a graph, match its attention, and replace it."""

@@ -1,0 +1,275 @@
+"""The element of a pointwise op, a factory, a triangle or a lookup, with eager's roundings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.fx import Node
+
+from attn_rewrite import internals
+from attn_rewrite.graph import nodes, pointwise
+from attn_rewrite.graph.index import Digits, Index, whole
+from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
+from attn_rewrite.spec.algebra import call, cast, const
+from attn_rewrite.spec.dropout import dropout
+from attn_rewrite.spec.expr import KEY_AXIS, Expr, widened
+
+if TYPE_CHECKING:
+    from attn_rewrite.graph.lower import Lowering
+
+SEED = "attn_rewrite.seed"  # in a dropout's meta: the node that seeds its fused form
+CONVERSIONS = frozenset({"to", "to_copy", "type_as", "lift_fresh_copy", "lift_fresh", "detach"})
+FILLS = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
+    **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
+    "fill": "value",
+    "scalar_tensor": "s",
+    "copy": "src",
+}
+
+
+def element(lower: Lowering, node: Node, index: Index) -> Expr:
+    op = name(node)
+    if node.op == "get_attr" and nodes.CONSTANT in node.meta and value(node).numel() == 1:
+        return const(node.meta[nodes.CONSTANT].item(), dtype(node))
+    if op in pointwise.RULES:
+        return _pointwise(lower, node, index)
+    if op in _RULES:
+        return _RULES[op](lower, node, index, arguments(node))
+    raise OpaqueError("is not pointwise")
+
+
+def scalar(lower: Lowering, x: Any, as_type: torch.dtype) -> Expr:
+    """A number, or a node that computes one from sizes."""
+    number = value(x) if isinstance(x, Node) else x
+    if isinstance(number, torch.SymInt):
+        return lower.positions.number(nodes.size(number), as_type)
+    if isinstance(number, torch.SymFloat | torch.SymBool):
+        number = internals.specialised(number)
+    if not isinstance(number, bool | int | float):
+        raise OpaqueError("takes a number that depends on data")
+    return const(number, as_type)
+
+
+def converted(x: Expr, source: torch.dtype, target: torch.dtype) -> Expr:
+    """`x.to(target)`. Weights are not rounded: a kernel does that as it multiplies them by V."""
+    if source == target or (source.is_floating_point and target.itemsize > 2 and x.dtype == target):
+        return x
+    return cast(x, widened(target) if "weight" in x.ops else target)
+
+
+def rounded_sum(total: Expr, as_type: torch.dtype) -> Expr:
+    """Scores stay in float32, except that adding a large mask in half precision absorbs them."""
+    if total.op not in ("add", "sub") or "weight" in total.ops or as_type == total.dtype:
+        return total
+    for scores, mask in (total.args, total.args[::-1])[: 1 + (total.op == "add")]:
+        if mask.op == "where" and all(side.op == "const" for side in mask.args[1:]):
+            return call("where", call("eq", mask, 0), scores, cast(total, as_type))
+    return cast(total, as_type)
+
+
+def _argument(lower: Lowering, x: Any, index: Index, as_type: torch.dtype, exact: bool) -> Any:
+    if x is None or isinstance(x, str):
+        return x
+    if isinstance(x, list | tuple):
+        raise OpaqueError("is a reduction")
+    # Arithmetic in half precision takes its scalars in float32.
+    wide = widened(as_type) if as_type.is_floating_point and not exact else as_type
+    if is_tensor(x):
+        return converted(lower.operand(x, index), dtype(x), as_type if shape(x) else wide)
+    return scalar(lower, x, wide)
+
+
+def _pointwise(lower: Lowering, node: Node, index: Index) -> Expr:
+    op, args = name(node), arguments(node)
+    tensors = [x for x in args.values() if is_tensor(x)]
+    if not is_tensor(node) or "out" in args or any(len(shape(x)) > len(index) for x in tensors):
+        raise OpaqueError("is not pointwise")
+    rule, as_type = pointwise.RULES[op], dtype(node)
+    if op in pointwise.LOGIC:
+        as_type = torch.bool
+    elif op in pointwise.COMPARISONS or (
+        op in pointwise.ARITHMETIC and nodes.changes_in_place(node)
+    ):
+        as_type = _common_type(
+            *list(args.values())[:2], at_least=None if op in pointwise.COMPARISONS else as_type
+        )
+    if as_type == torch.bool and op in pointwise.ON_BOOLEANS:
+        rule, args = pointwise.ON_BOOLEANS[op], dict(list(args.items())[:2])
+    elif as_type == torch.bool and op in ("lt", "le", "gt", "ge"):
+        as_type = torch.int32
+    exact = op not in pointwise.ARITHMETIC
+    result = rule(
+        *(
+            _argument(
+                lower, x, index, torch.bool if key in ("condition", "mask") else as_type, exact
+            )
+            for key, x in args.items()
+        )
+    )
+    if result.live and result.dtype.is_floating_point:
+        result = (
+            rounded_sum(result, as_type) if op in ("add", "sub", "rsub", "subtract") else result
+        )
+        return converted(result, as_type, dtype(node))
+    return (
+        cast(result, dtype(node)) if not exact or result.dtype != widened(dtype(node)) else result
+    )
+
+
+def _common_type(a: Any, b: Any = None, *, at_least: torch.dtype | None) -> torch.dtype:
+    def example(x: Any) -> Any:
+        x = value(x) if isinstance(x, Node) else x
+        return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(x), x)
+
+    common = (
+        dtype(a) if b is None or isinstance(b, str) else torch.result_type(example(a), example(b))
+    )
+    return torch.promote_types(common, at_least or common)
+
+
+def _conversion(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    x = converted(lower(args["self"], index), dtype(args["self"]), dtype(node))
+    return call("detach", x) if name(node) == "detach" and lower.differentiates else x
+
+
+def _fill(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    fill = FILLS[name(node)]
+    return _argument(lower, args[fill] if isinstance(fill, str) else fill, index, dtype(node), True)
+
+
+def _arange(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    bounds = args.get("start", 0), args.get("step", 1)
+    if any(
+        isinstance(value(x) if isinstance(x, Node) else x, float | torch.SymFloat) for x in bounds
+    ):
+        raise OpaqueError("counts in fractions")
+    start, step = (scalar(lower, x, torch.int64) for x in bounds)
+    position = cast(lower.positions.of(index[0]), torch.int64)
+    return cast(call("add", call("mul", position, step), start), dtype(node))
+
+
+def _row_and_column(lower: Lowering, index: Index) -> list[Expr]:
+    return [cast(lower.positions.of(digits), torch.int64) for digits in index[-2:]]
+
+
+def _triangle(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    row, column = _row_and_column(lower, index)
+    edge = call("add", row, scalar(lower, args["diagonal"], torch.int64))
+    inside = call("le", column, edge) if name(node) == "tril" else call("le", edge, column)
+    return call("where", inside, lower(args["self"], index), 0)
+
+
+def _eye(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    return cast(call("eq", *_row_and_column(lower, index)), dtype(node))
+
+
+def _nan_to_num(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    x = lower(args["self"], index)
+    if not x.dtype.is_floating_point:
+        return x
+    limits = torch.finfo(dtype(node))
+    result = call("where", call("ne", x, x), const(args["nan"] or 0, dtype(node)), x)
+    for infinity, fill, default in (
+        (math.inf, "posinf", limits.max),
+        (-math.inf, "neginf", limits.min),
+    ):
+        if "weight" not in x.ops:  # a weight is never infinite
+            replacement = const(default if args[fill] is None else args[fill], dtype(node))
+            result = call("where", call("eq", x, infinity), replacement, result)
+    return result
+
+
+def _dropout(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    x, p = lower(args["input"], index), args["p"]
+    if not args["train"] or p == 0:
+        return x
+    if not x.live or p == 1:
+        raise OpaqueError("is random")
+    if SEED not in node.meta:  # one seed, however many sites share these weights
+        device = value(node).device
+        with node.graph.inserting_before(node):
+            seed = node.graph.call_function(
+                torch.ops.aten.randint.default, (2**62, []), {"device": device}
+            )
+        seed.meta = nodes.inherited(node) | {"val": value(node).new_empty((), dtype=torch.int64)}
+        node.meta[SEED] = seed
+    digits = tuple(digit for dimension in index for digit in dimension)
+    row, column = (
+        cast(
+            lower.positions.of(
+                digits, lambda d, of_key=of_key: (KEY_AXIS in d.base.axes) == of_key
+            ),
+            torch.int64,
+        )  # type: ignore[misc]
+        for of_key in (False, True)
+    )
+    factor = dropout(const(1, x.dtype), p, lower.load(node.meta[SEED], ()), row, column)
+    lower.dropouts.append(factor)
+    return call("mul", x, factor)
+
+
+def _lookup(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
+    """A table, read at positions that other tensors hold."""
+
+    def position(x: Node, at: Index, length: nodes.Size) -> Digits:
+        if dtype(x) not in (torch.int64, torch.int32):
+            raise OpaqueError("selects by a mask")
+        found = lower.operand(x, at)
+        if found.live:
+            raise OpaqueError("picks elements by their scores")
+        found = (
+            found.args[0] if found.op == "cast" and found.args[0].dtype == torch.int32 else found
+        )
+        if found.op != "axis" and name(node) == "index":  # negative positions count from the end
+            wrapped = call("add", found, lower.positions.number(length, found.dtype))
+            found = call("where", call("lt", found, 0), wrapped, found)
+        return whole(found, length)
+
+    table = args.get("self", args.get("weight"))
+    sizes = shape(table)
+    if name(node) == "embedding":
+        if args["scale_grad_by_freq"] or args["sparse"]:
+            raise OpaqueError("has a gradient of its own")
+        rows = position(args["indices"], index[:-1], sizes[0])
+        found = lower.load(table, (rows, index[-1]))
+        if args["padding_idx"] >= 0:
+            padding = call("eq", lower.positions.of(rows), args["padding_idx"])
+            found = call("where", padding, call("detach", found), found)
+        return found
+    if name(node) == "index":
+        dims = [dim for dim, x in enumerate(args["indices"]) if x is not None]
+        kept = [dim for dim in range(len(sizes)) if dim not in dims]
+        start = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # scattered indices go in front
+        stop = start + len(index) - len(kept)
+        at = dict(zip(kept, index[:start] + index[stop:], strict=False))
+        at |= {dim: position(args["indices"][dim], index[start:stop], sizes[dim]) for dim in dims}
+        return lower.load(table, tuple(at[dim] for dim in range(len(sizes))))
+    if not sizes or args.get("sparse_grad"):
+        raise OpaqueError("has a gradient of its own")
+    dim = args["dim"] % len(sizes)
+    gathers = name(node) == "gather"  # whose result may be smaller than the table everywhere
+    at = {
+        n: d if nodes.same(shape(node)[n], sizes[n]) else whole(lower.positions.of(d), sizes[n])
+        for n, d in enumerate(index)
+    }
+    at[dim] = position(args["index"], index if gathers else (index[dim],), sizes[dim])
+    return lower.load(table, tuple(at.values()))
+
+
+LOOKUPS = frozenset({"embedding", "index", "gather", "index_select"})
+_RULES: dict[str, Callable[[Lowering, Node, Index, dict[str, Any]], Expr]] = {
+    **dict.fromkeys(CONVERSIONS, _conversion),
+    **dict.fromkeys(FILLS, _fill),
+    **dict.fromkeys(LOOKUPS, _lookup),
+    **dict.fromkeys(("tril", "triu"), _triangle),
+    "arange": _arange,
+    "eye": _eye,
+    "nan_to_num": _nan_to_num,
+    "dropout": _dropout,
+}
+OPS = frozenset(pointwise.RULES | _RULES)

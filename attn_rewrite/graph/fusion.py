@@ -1,0 +1,71 @@
+"""A site as a function of its input tensors."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from attn_rewrite import internals
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.site import Site
+from attn_rewrite.graph.splice import concrete, free_symbols
+from attn_rewrite.kernels.ops import attend
+from attn_rewrite.kernels.problem import Problem
+
+Symbols = Mapping[Any, Any]  # the value of each symbolic size
+
+
+def problems(
+    site: Site, values: Mapping[Node, Tensor], symbols: Symbols, dropout: bool = True
+) -> list[Problem]:
+    """One problem for each of the site's maps."""
+    sizes = partial(concrete, symbols=symbols)
+    v = site.v.apply(values[site.v.node], sizes)
+    return [
+        Problem(
+            map_.spec if dropout else map_.without_dropout,
+            map_.q.apply(values[map_.q.node], sizes),
+            map_.k.apply(values[map_.k.node], sizes),
+            v,
+            map_.sink and map_.sink.apply(values[map_.sink.node], sizes).squeeze(-1),
+            [values[node].reshape(sizes(shape)).to(v.device) for node, shape in map_.operands],
+            sizes(map_.sizes),
+        )
+        for map_ in site.maps
+    ]
+
+
+def symbols_of(site: Site) -> list[Any]:
+    laid_out = [site.v, *(x for map_ in site.maps for x in (map_.q, map_.k, map_.sink) if x)]
+    shapes = [site.split, *(x.split + x.repeated + x.merged for x in laid_out)]
+    shapes += [shape for map_ in site.maps for _, shape in map_.operands]
+    return free_symbols(
+        size for shape in (*shapes, *(m.sizes for m in site.maps)) for size in shape
+    )
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A site with a kernel for each map."""
+
+    site: Site
+    kernels: Sequence[str]
+
+    def __call__(
+        self, values: Mapping[Node, Tensor], symbols: Symbols, dropout: bool = True
+    ) -> Tensor:
+        site = self.site
+        parts = map(attend, self.kernels, problems(site, values, symbols, dropout))
+        out = reduce(torch.add, parts).reshape(concrete(site.split, symbols)).permute(site.order)
+        # The original's strides, on which later views depend
+        order = self._memory_order
+        return out.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+
+    @cached_property
+    def _memory_order(self) -> list[int]:
+        strides = [internals.hint(stride) for stride in nodes.value(self.site.output).stride()]
+        return sorted(range(len(strides)), key=lambda dim: -strides[dim])

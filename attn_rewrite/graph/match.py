@@ -1,0 +1,238 @@
+"""Finding attention: from each softmax forward to a product, then back from there to the scores."""
+
+import math
+from collections.abc import Hashable, Iterator
+
+from torch.fx import Graph, Node
+
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.contraction import PRODUCTS, Contraction, Factor, contraction
+from attn_rewrite.graph.effects import Effects
+from attn_rewrite.graph.frame import Frame, index_of
+from attn_rewrite.graph.index import FEATURE, Digits, whole
+from attn_rewrite.graph.lower import TRANSPARENT, Lowering, Normalised, blocked, steps_under
+from attn_rewrite.graph.nodes import OpaqueError, dtype, example_shape, is_tensor, name, reach
+from attn_rewrite.graph.site import Map, Refusal, RefusedError, Site
+from attn_rewrite.graph.softmax import softmax
+from attn_rewrite.spec import expr
+from attn_rewrite.spec.algebra import const, substitute, transform
+from attn_rewrite.spec.attention import Attention
+from attn_rewrite.spec.expr import KEY, QUERY, Expr, walk
+from attn_rewrite.spec.linear import NotLinearError, share
+
+
+def match(graph: Graph) -> tuple[list[Site], list[Refusal]]:
+    """Every attention in `graph`, in order, as a site or as the reason why it is not one."""
+    effects = Effects(graph)
+    from_indices: set[Node] = set()
+    for node in effects.nodes:
+        tensors = [arg for arg in node.all_input_nodes if is_tensor(arg)]
+        literal = node.op == "call_function" or nodes.CONSTANT in node.meta
+        if literal and from_indices.issuperset(tensors):
+            from_indices.add(node)
+
+    softmaxes = [
+        node
+        for node in effects.nodes
+        if (found := softmax(node))
+        and 0 not in nodes.shape(node)
+        and nodes.shape(node)[found.dim] != 1
+    ]
+    sites: dict[Node, Site] = {}
+    errors: dict[Node, RefusedError] = {}
+    for start in softmaxes:
+        weights = reach([start], lambda x: (u for u in x.users if name(u) in TRANSPARENT))
+        for output in dict.fromkeys(u for x in weights for u in x.users if name(u) in PRODUCTS):
+            try:
+                if output not in sites:
+                    sites[output] = _site(output, set(weights), effects, from_indices)
+            except RefusedError as error:
+                errors.setdefault(start, error)
+    errors |= _drop_escaping(sites, Effects(graph))
+
+    fused = {map_.softmax for site in sites.values() for map_ in site.maps}
+    refusals = []
+    for node in softmaxes:
+        if node not in fused and (error := _verdict(node, errors.get(node))):
+            refusals.append(Refusal(node, error.code, str(error)))
+    return sorted(sites.values(), key=lambda site: effects.order[site.output]), refusals
+
+
+def _site(output: Node, weights: set[Node], effects: Effects, from_indices: set[Node]) -> Site:
+    product = contraction(output)
+    if product is None or name(output) == "baddbmm":
+        reason = f"the weights go into {nodes.described(output)}, which is not a plain product"
+        raise RefusedError("not-pointwise", reason)
+    w, v = product.left, product.right
+    w, v = (w, v) if w.node in weights else (v, w)
+    errors = []
+    for query in _query_labels(w, v):
+        try:
+            return _site_along(query, output, product, w, v, effects, from_indices)
+        except RefusedError as error:
+            errors.append(error)
+        except OpaqueError as why:
+            errors.append(RefusedError("not-pointwise", f"the product with the values {why}"))
+    raise errors[0]
+
+
+def _query_labels(w: Factor, v: Factor) -> Iterator[Hashable]:
+    """The weights' own dimensions, longest first. With none, every row is a batch entry."""
+    lengths = dict(zip(w.labels, example_shape(w.node), strict=True))
+    own = [label for label in w.labels[::-1] if label not in v.labels]
+    letters = [label for label in own if isinstance(label, str)]
+    yield from sorted(letters or own, key=lambda label: -lengths[label])
+    yield None
+
+
+def _site_along(
+    query: Hashable,
+    output: Node,
+    product: Contraction,
+    w: Factor,
+    v: Factor,
+    effects: Effects,
+    from_indices: set[Node],
+) -> Site:
+    sizes = dict(zip(product.labels, nodes.shape(output), strict=True))
+    feature = [label for label in v.labels if label not in w.labels][-1:]
+    batch = [x for x in product.labels if x != query and x not in feature and sizes[x] != 1]
+    key_sizes = [w.sizes[label] for label in product.summed]
+    width = sizes[feature[0]] if feature else 1
+    batch_axes = [expr.axis(n) for n in range(-2 - max(len(batch), 1), -2)]
+    frame = Frame(
+        dict(zip(batch_axes, [sizes[label] for label in batch] or [1], strict=True)),
+        sizes.get(query, 1),
+        nodes.plain(math.prod(key_sizes)),
+    )
+    if frame.keys == 1 or 0 in sizes.values():
+        raise RefusedError("wrong-axis", "the product does not sum over the softmax's axis")
+    lower = Lowering(frame, output, effects, from_indices)
+    digits: dict[Hashable, Digits] = dict.fromkeys(product.labels, ())
+    digits |= {
+        label: whole(axis, sizes[label]) for label, axis in zip(batch, batch_axes, strict=False)
+    }
+    digits |= {query: whole(QUERY, frame.queries), **dict.fromkeys(feature, whole(FEATURE, width))}
+    digits |= zip(
+        product.summed, lower.positions.reshape([whole(KEY, frame.keys)], key_sizes), strict=True
+    )
+
+    weights = lower(w.node, index_of(w, digits))
+    leaves = [leaf for leaf in walk(weights) if leaf.op == "weight"]
+    if not leaves:
+        raise lower.refusals[-1] if lower.refusals else blocked(lower.stack[0], "weights")
+    try:
+        shares = [share(weights, leaf) for leaf in leaves]
+    except NotLinearError:
+        reason = "after softmax the weights are shifted, bent or detached, not just rescaled"
+        raise lower.refusals[-1] if lower.refusals else RefusedError("not-linear", reason) from None
+    maps = [_map(lower, lower.maps[x.number], s) for x, s in zip(leaves, shares, strict=True) if s]
+    values = lower.arrange(v.node, index_of(v, digits), KEY, width, dtype(output))
+
+    steps = steps_under(lower.stack[0])
+    kernel_order = [*batch, *([] if query is None else [query]), *feature]
+    kernel_order += [label for label in product.labels if label not in kernel_order]
+    return Site(
+        output,
+        tuple(maps),
+        values,
+        split=tuple(sizes[label] for label in kernel_order),
+        order=tuple(map(kernel_order.index, product.labels)),
+        query_dim=None if query is None else product.labels.index(query),
+        interior=frozenset(node for step in steps for node in step.inside),
+        chain=frozenset(step.node for step in steps if step.expr.live),
+    )
+
+
+def _map(lower: Lowering, found: Normalised, weight: Expr) -> Map:
+    """The spec of one softmax, with the operands and sizes that it uses numbered afresh."""
+    used = walk(found.score, weight)
+    numbers = {
+        op: list(dict.fromkeys(e.number for e in used if e.op == op)) for op in ("load", "size")
+    }
+
+    def renumbered(part: Expr, args: list[Expr]) -> Expr | None:
+        if part.op in numbers:
+            return expr.node(part.op, part.dtype, *args, value=numbers[part.op].index(part.number))
+        return expr.node(part.op, part.dtype) if part.op in ("score", "weight") else None
+
+    def spec(replacements: dict[Expr, Expr]) -> Attention:
+        roots = (transform(substitute(x, replacements), renumbered) for x in (found.score, weight))
+        return Attention(next(roots), next(roots), found.empty_rows_zero)
+
+    return Map(
+        spec({}),
+        spec({factor: const(1, factor.dtype) for factor in lower.dropouts}),
+        found.product.q,
+        found.product.k,
+        found.sink,
+        tuple(lower.operands[n] for n in numbers["load"]),
+        tuple(lower.positions.sizes[n] for n in numbers["size"]),
+        found.node,
+        found.scores,
+        found.dims,
+    )
+
+
+def _drop_escaping(sites: dict[Node, Site], effects: Effects) -> dict[Node, RefusedError]:
+    """Remove the sites whose scores or weights something else needs: fusing would save nothing."""
+    errors = {}
+    while True:
+        live = effects.live({output: site.inputs for output, site in sites.items()})
+        escaping = [site for site in sites.values() if site.chain & live]
+        if not escaping:
+            return errors
+        for site in escaping:
+            del sites[site.output]
+            errors |= {map_.softmax: _escape(site, live, effects) for map_ in site.maps}
+
+
+def _escape(site: Site, live: set[Node], effects: Effects) -> RefusedError:
+    kept = max(site.chain & live, key=effects.order.__getitem__)
+    what = "weights" if effects.order[kept] >= effects.order[site.softmax] else "scores"
+    users = [user for user in kept.users if user in live and user is not site.output]
+    if not users:
+        return RefusedError("weights-escape", f"the {what} are written into another tensor")
+    if users[0].op == "output":
+        return RefusedError("weights-escape", f"the {what} are returned, or outlive a graph break")
+    return RefusedError(
+        "weights-escape", f"the {what} are also used by {nodes.described(users[0])}"
+    )
+
+
+def _verdict(node: Node, error: RefusedError | None) -> RefusedError | None:
+    """Why an unfused softmax is declined, or None if it is no attention: a classifier, a router."""
+    size = math.prod(example_shape(node))
+
+    def as_large(x: Node) -> bool:
+        return not is_tensor(x) or 4 * math.prod(example_shape(x)) >= size
+
+    def passes(x: Node) -> bool:  # a linear layer that changes the shape makes something new
+        first = x.all_input_nodes[:1]
+        reshapes = name(x) == "linear" and nodes.shape(x) != nodes.shape(first[0])
+        return x is node or (name(x) not in PRODUCTS and as_large(x) and not reshapes and near(x))
+
+    def near(x: Node) -> bool:
+        return not is_tensor(x) or len(nodes.shape(x)) >= 3 or name(x) in TRANSPARENT
+
+    behind = reach([node], lambda x: x.all_input_nodes if passes(x) else ())
+    ahead = reach([node], lambda x: x.users if passes(x) else ())
+    scored = any(name(x) in PRODUCTS and as_large(x) and _of_activations(x) for x in behind)
+    summed = any(name(x) in PRODUCTS for x in ahead)
+    if error and (scored or (error.code == "graph-break" and len(nodes.shape(node)) >= 3)):
+        return error
+    if scored and summed:
+        obstacle = next(x for x in ahead[1:] if name(x) not in TRANSPARENT)
+        reason = f"the weights pass through {nodes.described(obstacle)}, which is not pointwise"
+        return RefusedError("not-pointwise", reason)
+    if scored and len(nodes.shape(node)) >= 3 and any(x.op == "output" for x in ahead):
+        return RefusedError("graph-break", "the weights leave the graph before meeting the values")
+    return None
+
+
+def _of_activations(product: Node) -> bool:
+    return all(
+        len(nodes.shape(x)) >= len(nodes.shape(product)) or len(nodes.shape(x)) > 2
+        for x in product.all_input_nodes
+        if is_tensor(x)
+    )

@@ -1,0 +1,156 @@
+"""Reading nodes of the normalised graph."""
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch.fx import Node
+
+from attn_rewrite import internals
+
+Size = Any  # an int, or a sympy expression under dynamic shapes
+OPAQUE = "attn_rewrite.opaque"  # in a node's meta: never look inside
+CHECKPOINT = "attn_rewrite.checkpoint"  # in a node's meta: the checkpointed region that holds it
+MODES = "attn_rewrite.modes"  # in a node's meta: the Modes that it ran under
+CONSTANT = "attn_rewrite.constant"  # in the meta of a literal tensor: its value
+
+
+class Modes(NamedTuple):
+    grad: bool = True
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+
+    @classmethod
+    def current(cls) -> "Modes":
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        return cls(
+            torch.is_grad_enabled(), tuple((d, torch.get_autocast_dtype(d)) for d in devices)
+        )
+
+
+def modes(node: Node) -> Modes:
+    return node.meta.get(MODES, Modes())
+
+
+class OpaqueError(Exception):
+    """A node cannot be put into an expression. Carries the reason, for the report."""
+
+
+def name(node: object) -> str:
+    """The ATen op, without its overload or underscores: `add_.Tensor` is "add"."""
+    if not isinstance(node, Node) or node.op != "call_function" or OPAQUE in node.meta:
+        return ""
+    if internals.schema(node.target) is not None:
+        namespace, _, op = str(node.target).partition(".")
+        return op.partition(".")[0].strip("_") if namespace == "aten" else str(node.target)
+    return getattr(node.target, "__name__", "")
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen node's arguments by name, in the schema's order, defaults included."""
+    schema = internals.schema(node.target)
+    assert schema is not None
+    return {
+        arg.name: node.args[n]
+        if n < len(node.args)
+        else node.kwargs.get(arg.name, arg.default_value)
+        for n, arg in enumerate(schema.arguments)
+    }
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(x: object) -> bool:
+    return isinstance(x, Node) and isinstance(value(x), torch.Tensor)
+
+
+def dtype(node: Node) -> torch.dtype:
+    return value(node).dtype
+
+
+def size(x: int | torch.SymInt | Node) -> Size:
+    x = value(x) if isinstance(x, Node) else x
+    return plain(internals.symbolic(x)) if isinstance(x, torch.SymInt) else x
+
+
+def shape(node: Node) -> tuple[Size, ...]:
+    return tuple(map(size, value(node).shape))
+
+
+def example_shape(node: Node) -> tuple[int, ...]:
+    """The shape on the example inputs."""
+    return tuple(map(internals.hint, value(node).shape))
+
+
+def plain(x: Size) -> Size:
+    return int(x) if isinstance(x, sympy.Integer) else x
+
+
+def quotient(a: Size, b: Size) -> Size | None:
+    """a / b, if b always divides a."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b if b and a % b == 0 else None
+    ratio = sympy.cancel(sympy.sympify(a) / b)
+    return plain(ratio) if ratio.as_numer_denom()[1] == 1 else None
+
+
+def same(a: Size, b: Size) -> bool:
+    return a == b or quotient(a, b) == 1
+
+
+def reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """`start` and every node that repeated steps lead to, nearest first."""
+    found = list(dict.fromkeys(start))
+    seen = set(found)
+    for node in found:
+        for other in onward(node):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
+
+
+def source(node: Node) -> tuple[str, int] | None:
+    """The innermost line of the model's code that made `node`."""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return (frames[-1][0], int(frames[-1][1])) if frames else None
+
+
+def inherited(node: Node) -> dict[str, Any]:
+    """The meta that a node made in `node`'s place takes over."""
+    keys = ("stack_trace", "nn_module_stack", "custom", CHECKPOINT, MODES)
+    return {key: node.meta[key] for key in keys if key in node.meta}
+
+
+def changes_in_place(node: Node) -> bool:
+    schema = internals.schema(node.target)
+    return schema is not None and schema.is_mutable
+
+
+def is_plain(node: Node) -> bool:
+    """Whether `node` is an ordinary dense tensor."""
+    x = value(node)
+    return x.layout == torch.strided and not (x.is_nested or internals.is_subclass(x))
+
+
+def described(node: Node) -> str:
+    """`node` for a message: its op, and the line that called it."""
+    if node.target is torch.ops.aten.alias.default and OPAQUE in node.meta:
+        what = "a tensor written in place"
+    else:
+        what = name(node) or getattr(node.target, "__name__", str(node.target))
+    where = source(node)
+    return f"{what} ({Path(where[0]).name}:{where[1]})" if where else what
+
+
+def module_path(node: Node) -> str:
+    """The module that made `node`, as `named_modules` spells it."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    words = re.findall(r"\w+", paths[-1]) if paths else []
+    if words[:1] in (["L"], ["G"]):  # Dynamo's L['self']._modules['layers'][0]
+        words = words[2:]
+    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))

@@ -1,0 +1,96 @@
+"""From the graph that Dynamo captured to the one that the matcher reads."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from attn_rewrite import internals
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.effects import fence_overwritten, storages
+from attn_rewrite.graph.fold import fold_written_constants
+from attn_rewrite.graph.splice import concrete, free_symbols, splice, symbol_nodes
+from attn_rewrite.graph.trace import trace
+from attn_rewrite.graph.unfuse import unfuse_quadratic_calls
+
+# op: the argument of which it reads only the shape, dtype and device
+_SHAPE_ONLY = {
+    **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as"), 1),
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like"), 0),
+    **dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0),
+    **dict.fromkeys(("sym_size", "sym_numel"), 0),
+}
+
+
+def normalise(
+    module: GraphModule, inputs: Sequence[Any]
+) -> tuple[GraphModule, internals.FakeTensorMode]:
+    """An ATen graph with the same inputs and results, and the mode that its fake values live in."""
+    mode, fakes = internals.fake_inputs(module, inputs)
+    traced = trace(fold_written_constants(module), fakes, mode)
+    placeholders = (graph.find_nodes(op="placeholder") for graph in (module.graph, traced.graph))
+    for old, new in zip(*placeholders, strict=True):
+        internals.copy_source(old, new)
+    internals.copy_sources(module, traced)
+
+    unfuse_quadratic_calls(traced.graph, mode)
+    _drop_identities(traced.graph)
+    _mark_literals(traced)
+    _stand_in_for_shapes(traced.graph, mode)
+    fence_overwritten(traced.graph)
+    return traced, mode
+
+
+def _drop_identities(graph: Graph) -> None:
+    """A call that returned its argument was traced as the source of that tensor's later uses."""
+    for node in list(graph.nodes):
+        op = nodes.name(node)
+        if op in ("to", "type_as", "contiguous", "dropout") and isinstance(x := node.args[0], Node):
+            if op == "dropout":
+                idle = not nodes.arguments(node)["train"] or nodes.arguments(node)["p"] == 0
+            else:
+                idle = storages(node) == storages(x)
+            if idle:
+                node.replace_all_uses_with(x)
+                graph.erase_node(node)
+        elif op == "assert_tensor_metadata":
+            graph.erase_node(node)
+
+
+def _mark_literals(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="get_attr"):
+        x = operator.attrgetter(str(node.target))(module)
+        copied = all(nodes.name(user) == "lift_fresh_copy" for user in node.users)
+        if isinstance(x, torch.Tensor) and copied and not internals.is_fake(x):
+            node.meta[nodes.CONSTANT] = x
+
+
+def _stand_in_for_shapes(graph: Graph, mode: internals.FakeTensorMode) -> None:
+    """`mask.expand_as(scores)` must not keep the scores alive: give it one element to look at."""
+    symbols = {s: node for s, node in symbol_nodes(graph).items() if node.op == "placeholder"}
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    stand_ins: dict[object, Node] = {}
+    for node in list(graph.nodes):
+        position = _SHAPE_ONLY.get(nodes.name(node))
+        x = None if position is None else node.args[position]
+        if position is None or not isinstance(x, Node) or x.op == "placeholder":
+            continue
+        fake, shape = nodes.value(x), nodes.shape(x)
+        needed = free_symbols(shape)
+        keeps_layout = nodes.name(node).endswith("_like") and not fake.is_contiguous()
+        if len(shape) < 2 or keeps_layout or not symbols.keys() >= set(needed):
+            continue
+
+        def make(*values: Any, fake: Any = fake, shape: Any = shape, needed: Any = needed) -> Any:
+            sizes = concrete(shape, dict(zip(needed, values, strict=True)))
+            return torch.empty((), dtype=fake.dtype, device=fake.device).expand(sizes)
+
+        key = shape, fake.dtype, fake.device
+        if key not in stand_ins:
+            with graph.inserting_before(start):
+                stand_ins[key] = splice(
+                    graph, make, [symbols[s] for s in needed], graph.output_node(), mode
+                )
+        node.update_arg(position, stand_ins[key])

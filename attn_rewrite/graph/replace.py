@@ -1,0 +1,90 @@
+"""Building the rewritten graph. The normalised one is left as it is."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from attn_rewrite import internals
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.effects import Effects
+from attn_rewrite.graph.fusion import Fusion, symbols_of
+from attn_rewrite.graph.splice import splice, symbol_nodes
+from attn_rewrite.graph.trace import Region
+
+
+def replace(
+    module: GraphModule, fusions: Sequence[Fusion], mode: internals.FakeTensorMode
+) -> GraphModule:
+    symbols = symbol_nodes(module.graph)
+    fused = {fusion.site.output: fusion for fusion in fusions}
+    inputs = {
+        output: [*fusion.site.inputs, *(symbols[s] for s in symbols_of(fusion.site))]
+        for output, fusion in fused.items()
+    }
+    live = Effects(module.graph).live(inputs)
+    graph = Graph()
+    graph.set_codegen(internals.codegen(module.graph))
+    copies: dict[Node, Node] = {}
+    for node in filter(live.__contains__, module.graph.nodes):
+        if node in fused:
+            args = [copies[x] for x in inputs[node]]
+            copies[node] = splice(graph, _positional(fused[node]), args, node, mode)
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            internals.copy_source(node, copies[node])
+    result = GraphModule(module, graph)
+    internals.copy_sources(module, result)
+    for region, members in itertools.groupby(list(graph.nodes), _region):
+        if region is not None:
+            _wrap(result, region, list(members))
+    for node in graph.nodes:
+        _forget(node)
+    result.recompile()
+    return result
+
+
+def _positional(fusion: Fusion) -> Any:
+    tensors, symbols = fusion.site.inputs, symbols_of(fusion.site)
+
+    def call(*args: Any) -> Any:
+        values = dict(zip([*tensors, *symbols], args, strict=True))
+        return fusion(values, {symbol: values[symbol] for symbol in symbols})
+
+    return call
+
+
+def _region(node: Node) -> Region | None:
+    return node.meta.get(nodes.CHECKPOINT)
+
+
+def _wrap(module: GraphModule, region: Region, members: list[Node]) -> None:
+    """Put consecutive nodes back into their activation checkpoint."""
+    graph, body, inside = module.graph, Graph(), set(members)
+    inputs = list(
+        dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in inside)
+    )
+    outputs = [node for node in members if not inside.issuperset(node.users)]
+    copies = {x: body.placeholder(x.name) for x in inputs}
+    for node in members:
+        copies[node] = _forget(body.node_copy(node, copies.__getitem__))
+    body.output(tuple(copies[node] for node in outputs))
+
+    name = f"checkpoint_{members[0].name}"
+    module.add_module(name, GraphModule(module, body))
+    module.get_submodule(name).meta = dict(region.body.meta)  # type: ignore[assignment]
+    with graph.inserting_before(members[0]):
+        args = graph.get_attr(name), *inputs
+        call = graph.call_function(internals.checkpoint_op(), args, region.options)
+        for n, node in enumerate(outputs):
+            node.replace_all_uses_with(graph.call_function(operator.getitem, (call, n)))
+    for node in reversed(members):
+        graph.erase_node(node)
+
+
+def _forget(node: Node) -> Node:
+    """Drop the matcher's notes, which the compiler could not serialise."""
+    node.meta = {key: x for key, x in node.meta.items() if not key.startswith("attn_rewrite.")}
+    return node

@@ -1,0 +1,52 @@
+"""Putting PyTorch code into a graph."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from attn_rewrite import internals
+from attn_rewrite.graph import nodes
+
+
+def splice(
+    graph: Graph,
+    function: Callable[..., Any],
+    args: Sequence[Node],
+    like: Node,
+    mode: internals.FakeTensorMode,
+) -> Any:
+    """Trace `function(*args)` in at the insertion point, with `like`'s meta. Returns its nodes."""
+    with internals.no_autocast():
+        # Fresh tensors, because the tracer would merge two arguments that are one object.
+        with mode:
+            fakes = [
+                x.detach() if isinstance(x, torch.Tensor) else x for x in map(nodes.value, args)
+            ]
+        traced = internals.trace(function, fakes, mode).graph
+    copies = dict(zip(traced.find_nodes(op="placeholder"), args, strict=True))
+    result = graph.graph_copy(traced, copies)
+    for copy in set(copies.values()).difference(args):
+        copy.meta.pop("nn_module_stack", None)
+        copy.meta |= nodes.inherited(like)
+    return result
+
+
+def symbol_nodes(graph: Graph) -> dict[Any, Node]:
+    """The first node to yield each symbolic size."""
+    found: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if isinstance(nodes.value(node), torch.SymInt) and getattr(
+            nodes.size(node), "is_Symbol", False
+        ):
+            found.setdefault(nodes.size(node), node)
+    return found
+
+
+def free_symbols(sizes: Iterable[nodes.Size]) -> list[Any]:
+    return sorted({s for size in sizes for s in getattr(size, "free_symbols", ())}, key=str)
+
+
+def concrete(sizes: Iterable[nodes.Size], symbols: Mapping[Any, Any]) -> list[Any]:
+    return [internals.evaluate(size, symbols) for size in sizes]

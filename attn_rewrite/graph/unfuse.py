@@ -1,0 +1,102 @@
+"""PyTorch's own calls that store the score matrix, written out so that the matcher can see it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn.attention import SDPBackend
+
+from attn_rewrite import internals
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.effects import Effects
+from attn_rewrite.graph.splice import splice
+
+
+def unfuse_quadratic_calls(graph: Graph, mode: internals.FakeTensorMode) -> None:
+    learning = Effects(graph).needs_grad
+    for node in list(graph.nodes):
+        if nodes.name(node) == "transformer_encoder_layer_fwd":
+            _replace(node, _encoder_layer, mode)
+        elif nodes.name(node) == "scaled_dot_product_attention":
+            with mode:
+                if not _takes_math_path(node, learning):
+                    continue
+            _replace(node, _math_attention, mode, dtype=nodes.dtype(node))
+
+
+def _replace(node: Node, function: Callable[..., Tensor], mode: Any, **extra: Any) -> None:
+    inputs = node.all_input_nodes
+    if not all(nodes.is_plain(x) for x in inputs if nodes.is_tensor(x)):
+        return
+
+    def call(*values: Any) -> Tensor:
+        args = torch.fx.map_arg(nodes.arguments(node), dict(zip(inputs, values, strict=True)).get)
+        return function(*args.values(), **extra)
+
+    with node.graph.inserting_before(node):
+        node.replace_all_uses_with(splice(node.graph, call, inputs, node, mode))
+    node.graph.erase_node(node)
+
+
+def _takes_math_path(node: Node, learning: set[Node]) -> bool:
+    def example(x: Node) -> Any:
+        fake = nodes.value(x)
+        if isinstance(fake, Tensor) and fake.is_floating_point():
+            return fake.detach().to(nodes.dtype(node)).requires_grad_(x in learning)
+        return fake
+
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
+    with torch.set_grad_enabled(nodes.modes(node).grad):
+        return internals.sdpa_backend(*args, **kwargs) == int(SDPBackend.MATH)
+
+
+def _math_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    q, k, v = (x.to(dtype) for x in (q, k, v))  # as autocast does
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = (q @ k.mT).to(torch.promote_types(dtype, torch.float32))
+    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
+    if mask is not None:
+        scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+    return torch.dropout(internals.safe_softmax(scores, -1), dropout_p, True).to(dtype) @ v
+
+
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """nn.TransformerEncoderLayer's inference path. It hides a key wherever the mask is nonzero."""
+    w_qkv, b_qkv, w_out, b_out, gelu, norm_first, eps, *rest_ = rest
+    gain_1, shift_1, gain_2, shift_2, w_up, b_up, w_down, b_down, mask, mask_type = rest_
+
+    def attend(x: Tensor) -> Tensor:
+        q, k, v = F.linear(x, w_qkv, b_qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        scores = q @ k.mT * (width // heads) ** -0.5
+        if mask is not None:
+            hidden = mask[:, None, None] if mask_type == 1 else mask  # type 1 is [batch, keys]
+            scores = scores.masked_fill(hidden != 0, -math.inf)
+        return F.linear((scores.softmax(-1) @ v).transpose(1, 2).flatten(2), w_out, b_out)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if gelu else F.relu)(F.linear(x, w_up, b_up)), w_down, b_down)
+
+    for block, gain, shift in ((attend, gain_1, shift_1), (feed_forward, gain_2, shift_2)):
+        if norm_first:
+            x = x + block(F.layer_norm(x, [width], gain, shift, eps))
+        else:
+            x = F.layer_norm(x + block(x), [width], gain, shift, eps)
+    return x

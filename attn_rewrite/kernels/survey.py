@@ -1,0 +1,73 @@
+"""The shape of a problem's mask, read from a sample of its rows.
+
+It guides the choice of kernel and the report. Results never depend on it.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.tiled.evaluate import Evaluator
+from attn_rewrite.kernels.tiled.tile import Tile, runs
+from attn_rewrite.kernels.triton.band import far_diagonals
+from attn_rewrite.spec.algebra import all_of
+from attn_rewrite.spec.expr import TRUE
+
+STRIPES, STRIPE_ROWS = 32, 16
+SCATTERED = 0.25  # at most this share of the keys between a row's first and last are visible
+
+
+@dataclass(frozen=True)
+class Pattern:
+    density: float = 1.0  # padding apart
+    causal: bool = False
+    window: int | None = None  # the keys in a band that does not reach the first key
+    scattered: bool = False
+    diagonals: tuple[int, ...] = ()  # for Attention.diagonals
+    empty_rows: bool = False
+
+    def __str__(self) -> str:
+        shape = ["causal"] * self.causal + ["scattered"] * self.scattered
+        shape += [f"window {self.window}"] if self.window else []
+        percent = f"{self.density:.0%}" if self.density >= 0.1 else f"{self.density:.1%}"
+        return ", ".join([*(shape or ["mask"]), f"{percent} dense"]) if self.density < 1 else ""
+
+
+def survey(problem: Problem) -> Pattern:
+    visibility, queries, keys = problem.spec.visibility, problem.queries, problem.keys
+    shape = all_of(visibility.by_age, visibility.by_pair)
+    everything = all_of(shape, visibility.by_key)
+    if everything is TRUE or not queries * keys:
+        return Pattern()
+    stripes = list(runs(range(queries), STRIPE_ROWS))
+    picks = torch.linspace(0, len(stripes) - 1, min(STRIPES, len(stripes))).round().int().tolist()
+    values = Evaluator(problem, [shape, shape, everything])
+    seen, possible = torch.zeros(2, queries + keys - 1)  # by age, the oldest first
+    spanned, empty_rows = 0, False
+    for rows in (stripes[n] for n in picks):
+        values.at(Tile(tuple(map(range, problem.batch)), rows, range(keys)))
+        empty_rows |= not values(everything).any(-1).all()
+        visible = values(shape)
+        visible = visible.expand(*visible.shape[:-2], len(rows), keys).reshape(-1, len(rows), keys)
+        visible = visible.any(0).cpu()
+        spanned += int(((visible.cumsum(1) > 0) & (visible.flip(1).cumsum(1).flip(1) > 0)).sum())
+        for row, flags in zip(rows, visible, strict=True):
+            seen[queries - 1 - row :][:keys] += flags
+            possible[queries - 1 - row :][:keys] += 1
+
+    ages = torch.arange(queries - 1, -keys, -1)
+    used, regular = ages[seen > 0], ages[2 * seen > possible].flip(0).int()
+    density = float(seen.sum() / possible.sum())
+    if not len(used) or shape is TRUE:
+        return Pattern(density, empty_rows=empty_rows)
+    scattered = bool(seen.sum() <= SCATTERED * spanned)
+    banded = not scattered and used[0] < queries - 1 and len(regular) == len(used)
+    return Pattern(
+        density,
+        causal=queries > 1 and int(used[-1]) in (0, queries - keys),
+        window=len(used) if banded else None,
+        scattered=scattered,
+        diagonals=far_diagonals(regular) if len(regular) else (),
+        empty_rows=empty_rows,
+    )

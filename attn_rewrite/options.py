@@ -1,0 +1,57 @@
+"""The options of torch.compile(backend="attn_rewrite")."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from attn_rewrite import internals
+from attn_rewrite.kernels.choice import KERNELS
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "kernel": KERNELS,
+    "verify": (True, False),
+    "compiler": ("inductor", "aot_eager"),
+    "approximate": (None, "logsparse"),
+    "strict": (False, True),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    kernel: str = "auto"
+    verify: bool = True
+    compiler: str = "inductor"
+    approximate: str | None = None
+    logsparse_window: int | None = None
+    logsparse_modules: Sequence[str] = ("*",)
+    strict: bool = False
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None = None, mode: str | None = None) -> "Options":
+        names = [option.name for option in fields(cls) if option.name != "inductor"]
+        own: dict[str, Any] = {}
+        inductor = internals.inductor_mode(mode) if mode else {}
+        for key, value in (given or {}).items():
+            key = key.replace("-", "_")
+            if key not in names and key not in (theirs := internals.inductor_options()):
+                ours = difflib.get_close_matches(key, names, 1)
+                nearest = ours or difflib.get_close_matches(key, [*names, *theirs], 1, 0)
+                raise ValueError(f"unknown option {key!r}; the nearest is {nearest[0]!r}")
+            (own if key in names else inductor)[key] = value
+        if isinstance(own.get("logsparse_modules"), str):
+            own["logsparse_modules"] = [own["logsparse_modules"]]
+        for key in own:
+            if key.startswith("logsparse") and own.get("approximate") is None:
+                raise ValueError(f"option {key!r} needs approximate='logsparse'")
+        return cls(**own, inductor=inductor)
+
+    def __post_init__(self) -> None:
+        for key, choices in _CHOICES.items():
+            if (value := getattr(self, key)) not in choices:
+                listed = ", ".join(map(repr, choices))
+                raise ValueError(f"option {key!r} must be one of {listed}, not {value!r}")
+        window = self.logsparse_window
+        if window is not None and not (isinstance(window, int) and window >= 0):
+            raise ValueError(f"option 'logsparse_window' must be a count of tokens, not {window!r}")

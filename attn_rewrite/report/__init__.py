@@ -1,0 +1,1 @@
+"""What the backend did, and what it saves."""

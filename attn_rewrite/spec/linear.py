@@ -1,0 +1,42 @@
+"""Weights as a linear combination of softmaxes, which is what lets a kernel normalise last."""
+
+from attn_rewrite.spec.algebra import call, cast
+from attn_rewrite.spec.expr import Expr, walk
+
+
+class NotLinearError(ValueError):
+    pass
+
+
+def share(weights: Expr, softmax: Expr) -> Expr | None:
+    """The part of `weights` that is proportional to the leaf `softmax`. None stands for zero."""
+    match weights.op, weights.args:
+        case "weight", _:
+            return weights if weights is softmax else None
+        case "const", _ if weights.constant == 0:
+            return None
+        case "add" | "sub", (a, b):
+            left, right = share(a, softmax), share(b, softmax)
+            if left and right:
+                return call(weights.op, left, right)
+            return left or (right and (right if weights.op == "add" else call("neg", right)))
+        case "mul" | "div", (x, gain) if x.live and not gain.live:
+            return (part := share(x, softmax)) and call(weights.op, part, gain)
+        case "mul", (gain, x) if x.live and not gain.live:
+            return (part := share(x, softmax)) and call("mul", part, gain)
+        case "neg", (x,):
+            return (part := share(x, softmax)) and call("neg", part)
+        case "cast", (x,) if x.dtype.is_floating_point and weights.dtype.is_floating_point:
+            return (part := share(x, softmax)) and cast(part, weights.dtype)
+        case "where", (condition, a, b) if not condition.live or _is_nan(condition, softmax):
+            left, right = share(a, softmax), share(b, softmax)
+            return (left or right) and call("where", condition, left or 0, right or 0)
+    raise NotLinearError
+
+
+def _is_nan(condition: Expr, softmax: Expr) -> bool:
+    """x != x does not change when x is rescaled, as a kernel's unnormalised weights are."""
+    alone = all(part is softmax for part in walk(condition) if part.op == "weight")
+    if not (alone and condition.op in ("ne", "eq") and condition.args[0] is condition.args[1]):
+        return False
+    return share(condition.args[0], softmax) is not None

@@ -1,0 +1,1 @@
+"""Checking each fused site against the nodes that it replaces, on the real inputs."""

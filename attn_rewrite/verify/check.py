@@ -1,0 +1,144 @@
+"""One fused site against its original nodes: the output, and gradients when training."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.fusion import Fusion, Symbols
+from attn_rewrite.graph.site import Site
+from attn_rewrite.graph.splice import concrete
+from attn_rewrite.verify.compare import Difference, compare, rounding
+from attn_rewrite.verify.replay import Replay, Window
+
+BUDGET = 2**22  # scores held at once; the original keeps several tensors of this size
+Edits = Mapping[Node, Callable[[Tensor, Window | None], Tensor]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    difference: Difference
+    sampled_rows: int | None  # None when every row was compared
+    output: Tensor
+
+
+def boundary(site: Site) -> list[Node]:
+    """The values from which both the original nodes and the fused call can be computed."""
+    edge = set(site.inputs) - site.interior
+
+    def stops(node: Node) -> bool:
+        return node in edge or node.op == "placeholder" or nodes.OPAQUE in node.meta
+
+    found = nodes.reach(
+        [site.output, *site.inputs], lambda x: () if stops(x) else x.all_input_nodes
+    )
+    return list(filter(stops, found))
+
+
+def check(
+    fusion: Fusion,
+    values: Mapping[Node, Any],
+    symbols: Symbols,
+    learning: Collection[Node],
+    edits: Edits,
+) -> Verdict:
+    """`values` holds the boundary. Gradients are compared for the nodes in `learning`."""
+    site = fusion.site
+    leaves = {
+        node: x.detach().requires_grad_(node in learning and x.is_floating_point())
+        if isinstance(x, Tensor)
+        else x
+        for node, x in values.items()
+    }
+    sources = {node: x for node, x in leaves.items() if getattr(x, "requires_grad", False)}
+    windows = _windows(site, symbols)
+    largest = max(x.numel() for x in leaves.values() if isinstance(x, Tensor))
+    replay = partial(Replay, leaves, symbols, max(16 * BUDGET, largest), edits=edits)
+
+    def sampled(rows: Callable[[Window | None], Tensor]) -> Tensor:
+        parts = [rows(window) for window in windows]
+        return torch.cat(parts, site.query_dim or 0) if len(parts) > 1 else parts[0]
+
+    def results(out: Tensor) -> dict[str, Tensor]:
+        found = {"output": out.detach()}
+        if sources:
+            noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            cotangent = noise.to(nodes.dtype(site.output)).to(out)
+            grads = torch.autograd.grad(
+                out, list(sources.values()), cotangent, materialize_grads=True
+            )
+            found |= {_label(site, node): grad for node, grad in zip(sources, grads, strict=True)}
+        return found
+
+    def original(exact: bool) -> dict[str, Tensor]:
+        return results(sampled(lambda window: replay(exact=exact)(site.output, window)))
+
+    with torch.set_grad_enabled(bool(sources)):
+        inputs = replay()
+        output = fusion({node: inputs(node) for node in site.inputs}, symbols, dropout=False)
+        got = results(sampled(lambda window: window.of(output) if window else output))
+        want = original(exact=False)
+        _allow_departures(site, got, want, values, output, windows != [None])
+        passed, difference = compare(got, want, _tolerance(site), partial(original, exact=True))
+    rows = sum(window.length for window in windows if window)
+    return Verdict(passed, difference, rows or None, output.detach())
+
+
+def _windows(site: Site, symbols: Symbols) -> list[Window | None]:
+    """Everything, or the first, middle and last rows."""
+    scores = sum(math.prod(concrete(nodes.shape(map_.softmax), symbols)) for map_ in site.maps)
+    if site.query_dim is None or scores <= BUDGET:
+        return [None]
+    queries = concrete(nodes.shape(site.output), symbols)[site.query_dim]
+    length = max(1, queries * BUDGET // scores // 3)
+    starts = sorted({0, (queries - length) // 2, queries - length})
+    return [Window(site.query_dim, start, length) for start in starts]
+
+
+def _allow_departures(
+    site: Site,
+    got: dict[str, Tensor],
+    want: dict[str, Tensor],
+    values: Mapping[Node, Any],
+    output: Tensor,
+    sampled: bool,
+) -> None:
+    """Blank out the entries on which the contract lets the two sides differ."""
+    tensors = {node: x for node, x in values.items() if isinstance(x, Tensor) and x.numel()}
+    # A NaN stored under the mask need not spread. A mask's own -inf is no such thing.
+    masks = {node for map_ in site.maps for node, _ in map_.operands}
+    poisoned = any(
+        not (x.max() < math.inf and (node in masks or x.min() > -math.inf))
+        for node, x in tensors.items()
+        if x.is_floating_point()
+    )
+    # A NaN row outside the sample reaches the fused gradients and not the replayed ones.
+    overwrites = any("where" in map_.without_dropout.weight.ops for map_ in site.maps)
+    leaks = sampled and (overwrites or not output.isfinite().all())
+    for name in want:
+        free = ~want[name].isfinite() if poisoned or name != "output" else None
+        if leaks and free is not None and name != "output":
+            free |= ~got[name].isfinite()
+        if free is not None:
+            got[name], want[name] = got[name].masked_fill(free, 0), want[name].masked_fill(free, 0)
+
+
+def _tolerance(site: Site) -> float:
+    dtypes = {nodes.dtype(node) for node in (site.output, *site.chain)}
+    if nodes.value(site.output).is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)  # which has TF32's precision
+    return max(rounding(dtype) for dtype in dtypes if dtype.is_floating_point)
+
+
+def _label(site: Site, node: Node) -> str:
+    roles = {site.v.node: "v"} | {
+        x: role for m in site.maps for x, role in ((m.k.node, "k"), (m.q.node, "q"))
+    }
+    return f"the gradient of {roles.get(node, 'operand')} ({node.name})"

@@ -1,0 +1,72 @@
+"""Whether two computations of the same tensors agree."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Results = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    error: float  # relative to the largest expected magnitude
+    position: tuple[int, ...]
+
+    def __str__(self) -> str:
+        size = (
+            "is not finite where the other is"
+            if self.error == math.inf
+            else f"differs by {self.error:.1e}"
+        )
+        return f"{self.name} {size} at {list(self.position)}"
+
+
+def rounding(dtype: torch.dtype) -> float:
+    """The relative error that rounding alone explains, over a softmax and two long sums."""
+    return torch.finfo(dtype).eps * (2 if dtype.itemsize <= 2 else 256)
+
+
+def magnitude(x: Tensor) -> float:
+    return x.detach().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
+
+
+def difference(name: str, got: Tensor, want: Tensor, scale: float = 0.0) -> Difference:
+    """The worst entry. Entries that are not finite in both agree."""
+    if not want.numel():
+        return Difference(name, 0.0, ())
+    wide = torch.promote_types(want.dtype, torch.float32)
+    errors = (got.detach().to(wide) - want.detach()).abs_().nan_to_num_(0, 0)
+    errors.masked_fill_(got.isfinite() != want.isfinite(), math.inf)
+    position = tuple(int(n) for n in torch.unravel_index(errors.argmax(), errors.shape))
+    return Difference(name, errors.max().item() / max(magnitude(want), scale, 1e-30), position)
+
+
+def compare(
+    got: Results, want: Results, tolerance: float, exact: Callable[[], Results]
+) -> tuple[bool, Difference]:
+    """Accept what matches `want` to `tolerance`, or errs from `exact()` at most twice as much.
+
+    Returns the first difference that fails, or else the largest.
+    """
+    # A gradient that is zero but for cancellation borrows its scale from the others.
+    peers = max((magnitude(x) for name, x in want.items() if name != "output"), default=0.0)
+    truth: Results | None = None
+    differences = []
+    for name in want:
+        scale = 0.0 if name == "output" else peers / 16
+        found = difference(name, got[name], want[name], scale)
+        if found.error > tolerance:
+            truth = truth or exact()
+            sound = want[name].isfinite() & truth[name].isfinite()
+            ours, theirs = (
+                difference(name, x[name].where(sound, 0), truth[name].where(sound, 0), scale).error
+                for x in (got, want)
+            )
+            if found.error == math.inf or ours > max(2 * theirs, tolerance):
+                return False, found
+        differences.append(found)
+    return True, max(differences, key=lambda d: d.error)

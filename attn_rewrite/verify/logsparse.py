@@ -1,0 +1,60 @@
+"""The LogSparse restriction, added to the original nodes, and what it costs them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.approximate import PENALTY
+from attn_rewrite.graph.fusion import Symbols
+from attn_rewrite.graph.site import Map, Site
+from attn_rewrite.graph.splice import concrete
+from attn_rewrite.verify.replay import Window
+
+
+class Restriction:
+    """Written apart from the kernels' expression of the pattern, so that each checks the other."""
+
+    def __init__(self, site: Site, symbols: Symbols, window: int | None) -> None:
+        self.symbols, self.window = symbols, window
+        self.edits: dict[Node, Callable[[Tensor, Window | None], Tensor]] = {
+            map_.scores: lambda x, rows, map_=map_: self._restrict(map_, x, rows)  # type: ignore[misc]
+            for map_ in site.maps
+        }
+        self._lost: list[Tensor] = []
+
+    @property
+    def weight_lost(self) -> float | None:
+        """The mean share of a row's original weight that lay outside the pattern."""
+        return torch.cat(self._lost).nanmean().item() if self._lost else None
+
+    def _restrict(self, map_: Map, scores: Tensor, rows: Window | None) -> Tensor:
+        query_dim, key_dim = map_.dims
+        queries, keys = concrete((map_.q.merged[-2], map_.k.merged[-2]), self.symbols)
+
+        def along(dim: int) -> Tensor:
+            positions = torch.arange(scores.shape[dim], device=scores.device)
+            positions += rows.start if rows and rows.dim == dim else 0
+            return positions.view(-1, *[1] * (scores.dim() - 1 - dim))
+
+        key = along(key_dim) - (map_.sink is not None and _sink_leads(map_))
+        query = keys - queries + (0 if query_dim is None else along(query_dim))
+        distance = (query - key).abs()
+        window = keys.bit_length() - 1 if self.window is None else self.window
+        steps = torch.tensor([2**n for n in range(keys.bit_length())], device=scores.device)
+        outside = (distance > window) & ~torch.isin(distance, steps) & (key >= 0) & (key < keys)
+        weights = scores.detach().float().softmax(key_dim)
+        self._lost.append((weights * outside).sum(key_dim).flatten())
+        wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        return (
+            (wide + PENALTY * outside)
+            .clamp_min(torch.finfo(scores.dtype).min)
+            .where(scores.isfinite(), scores)
+            .to(scores.dtype)
+        )
+
+
+def _sink_leads(map_: Map) -> bool:
+    return nodes.shape(nodes.arguments(map_.scores)["tensors"][0])[map_.dims[1]] == 1
