@@ -33,7 +33,7 @@ class Call(NamedTuple):
     keys: int
     rows: int  # of the whole batch
     operands: tuple[Operand, ...]
-    tables: tuple[Operand, ...]  # of functions of age, from the youngest up
+    tables: tuple[Operand, ...]
     sizes: tuple[int, ...]
     # Triton 3.6 loses the constants of nested tuples, unless a constant follows them. 1 is one.
     seal: int = 1
@@ -64,6 +64,9 @@ class Plan:
     owns_keys: bool
     own: int
     step: int
+    stages: int
+    warps: int
+    registers: int | None
     width: int
     value_width: int
     padded_width: int
@@ -72,3 +75,4 @@ class Plan:
     fused: bool  # in full blocks, the scale and the maximum share one multiply-add
     solid: bool  # there may be full blocks
     sparse: bool  # there are diagonals
+    described: bool  # the walked matrices come with tensor descriptors

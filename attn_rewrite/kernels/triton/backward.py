@@ -20,8 +20,10 @@ from attn_rewrite.kernels.triton.blocks import (
     dot,
     read,
     read_column,
+    read_step,
     row_dots,
     select,
+    select_walked,
     unravel,
     write,
 )
@@ -48,7 +50,7 @@ class RowTerms(NamedTuple):
 @triton.jit
 def query_gradients(
     q, k, v, sink, out, dout, statistics, dq, dsink, buffers, saved_terms, starved_rows,
-    reach, block_map, call, P: tl.constexpr,
+    k_descriptor, v_descriptor, reach, block_map, call, P: tl.constexpr,
 ):  # fmt: skip
     """dQ, and the gradients of the sink and the operands. Grid: (batch x query blocks,)."""
     flat, own = owned_queries(call, P)
@@ -60,7 +62,7 @@ def query_gradients(
     q = read(select(q, at), start, valid, P.own, False, P)
     dout = read(select(dout, at), start, valid, P.own, True, P)
     out = read(select(out, at), start, valid, P.own, True, P)
-    k, v = select(k, at), select(v, at)
+    k, v = select_walked(k, k_descriptor, at), select_walked(v, v_descriptor, at)
 
     maximum = tl.load(statistics + row, valid, 0.0)
     total = tl.load(statistics + call.rows + row, valid, 1.0)
@@ -88,7 +90,9 @@ def query_gradients(
     acc = tl.full((P.own, P.padded_width), 0, tl.float32)
     if P.sparse:
         for n in range(tl.where(extra == 0, reach.diagonal_count >> 2, 0)):
-            acc = _dq_diagonal(acc, mine, k, v, start, diagonal(reach, n), walk, buffers, at, call, P)
+            acc = _dq_diagonal(
+                acc, mine, k, v, start, diagonal(reach, n), walk, buffers, at, call, P
+            )
     if P.solid:
         for n in range(walk.fulls):
             acc = _dq_block(acc, mine, k, v, full_block(walk, n, P), buffers, at, call, True, P)
@@ -101,7 +105,7 @@ def query_gradients(
 @triton.jit
 def key_gradients(
     q, k, v, dout, dk, dv, saved_terms, starved_rows, groups, group, members,
-    reach, block_map, call, P: tl.constexpr,
+    q_descriptor, dout_descriptor, reach, block_map, call, P: tl.constexpr,
 ):  # fmt: skip
     """dK and dV, summed over a group of batch positions. Grid: (groups x key blocks,).
 
@@ -123,7 +127,11 @@ def key_gradients(
     )
     for member in range(members):
         at, flat = _member(which, member, group, call)
-        theirs = (select(q, at), select(dout, at), saved_terms + flat * call.queries)
+        theirs = (
+            select_walked(q, q_descriptor, at),
+            select_walked(dout, dout_descriptor, at),
+            saved_terms + flat * call.queries,
+        )
         first_extra, extra = 0, 0  # the blocks from the first starved row to the last
         if P.program.skips:
             first_extra = (call.queries - tl.load(starved_rows + 2 * flat)) // P.step
@@ -220,13 +228,12 @@ def _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P: tl.constexpr
 def _dq_block(acc, mine, k, v, block, buffers, at, call, FULL: tl.constexpr, P: tl.constexpr):
     q, dout, terms, query = mine
     start = block * P.step
-    key = start + tl.arange(0, P.step)
-    valid = None if FULL else key < call.keys
-    k = read(k, start, valid, P.step, False, P)
-    v = read(v, start, valid, P.step, True, P)
+    key = start + tl.arange(0, P.step)[None, :]
+    k = read_step(k, start, call.keys, FULL, False, P)
+    v = read_step(v, start, call.keys, FULL, True, P)
     raw, dw = dot(q, tl.trans(k), None, P), dot(dout, tl.trans(v), None, P)  # [queries, keys]
-    valid = None if FULL else valid[None, :]
-    _, draw = _pairs(raw, dw, terms, query, key[None, :], valid, buffers, at, call, P)
+    valid = None if FULL else key < call.keys
+    _, draw = _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P)
     return dot(draw, k, acc, P)
 
 
@@ -235,15 +242,14 @@ def _dkv_block(acc, mine, theirs, block, at, call, FULL: tl.constexpr, P: tl.con
     k, v, key = mine
     q, dout, saved_terms = theirs
     start = block * P.step
-    query = start + tl.arange(0, P.step)
-    valid = None if FULL else query < call.queries
-    q = read(q, start, valid, P.step, False, P)
-    dout = read(dout, start, valid, P.step, True, P)
+    query = start + tl.arange(0, P.step)[None, :]
+    q = read_step(q, start, call.queries, FULL, False, P)
+    dout = read_step(dout, start, call.queries, FULL, True, P)
     # [keys, queries], so that w and draw enter the next products with no transpose.
     raw, dw = dot(k, tl.trans(q), None, P), dot(v, tl.trans(dout), None, P)
-    valid = None if FULL else valid[None, :]
-    terms = _load_terms(saved_terms, query[None, :], valid, call)
-    w, draw = _pairs(raw, dw, terms, query[None, :], key, valid, None, at, call, P)
+    valid = None if FULL else query < call.queries
+    terms = _load_terms(saved_terms, query, valid, call)
+    w, draw = _pairs(raw, dw, terms, query, key, valid, None, at, call, P)
     return dot(draw, q, acc[0], P), dot(w, dout, acc[1], P)
 
 

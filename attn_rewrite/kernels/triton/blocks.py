@@ -1,7 +1,7 @@
 # mypy: allow-untyped-defs
 """Finding, reading, multiplying and writing blocks of rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,6 +16,13 @@ class Matrix(NamedTuple):
     pointer: Pointer
     row_stride: int
     column_stride: int
+
+
+class Described(NamedTuple):
+    """A matrix that Hopper's tensor memory accelerator fetches, and pads with zeros."""
+
+    descriptor: Any
+    at: tuple[int, ...]
 
 
 @triton.jit
@@ -35,6 +42,18 @@ def select(view, at):
     for n in tl.static_range(len(at)):
         pointer += tl.cast(at[n] // view.groups[n], tl.int64) * view.strides[n]
     return Matrix(pointer, view.strides[len(at)], view.strides[len(at) + 1])
+
+
+@triton.jit
+def select_walked(view, descriptor, at):
+    """The matrix at a batch position, for `read_step`. `descriptor` may be None."""
+    if descriptor is None:
+        return select(view, at)
+    else:
+        index = ()
+        for n in tl.static_range(len(at)):
+            index = index + (at[n] // view.groups[n],)  # noqa: RUF005
+        return Described(descriptor, index)
 
 
 @triton.jit
@@ -62,6 +81,17 @@ def read(matrix, start, valid, ROWS: tl.constexpr, VALUES: tl.constexpr, P: tl.c
         return tl.load(addresses)
     else:
         return tl.load(addresses, valid[:, None], 0.0)
+
+
+@triton.jit
+def read_step(matrix, start, length, FULL: tl.constexpr, VALUES: tl.constexpr, P: tl.constexpr):
+    """One block of the walked axis, which has `length` rows. A `FULL` block needs no mask."""
+    if P.described:
+        block = matrix.descriptor.load(matrix.at + (start, 0))  # noqa: RUF005
+        return tl.reshape(block, (P.step, P.padded_value_width if VALUES else P.padded_width))
+    else:
+        valid = None if FULL else start + tl.arange(0, P.step) < length
+        return read(matrix, start, valid, P.step, VALUES, P)
 
 
 @triton.jit

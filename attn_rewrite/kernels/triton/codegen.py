@@ -5,10 +5,11 @@ columns along a diagonal. Broadcasting then keeps per-row and per-key work off t
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from attn_rewrite.kernels.triton.tables import Table, table_for
 from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, dtype_name, walk
 
 _FORMS = {
@@ -29,7 +30,7 @@ _FORMS = {
     "log2": "tl.log2({})",
     "log1p": "libdevice.log1p({})",
     "sqrt": "sqrt({})",
-    "tanh": "libdevice.tanh({})",
+    "tanh": "tanh({})",
     "sigmoid": "1 / (1 + tl.exp(-{}))",
     "erf": "tl.erf({})",
     "sin": "tl.sin({})",
@@ -49,69 +50,130 @@ _FORMS = {
 }
 # One-bit arithmetic would wrap, where PyTorch's saturates.
 _BOOLEAN = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "abs": "detach"}
-_COSTLY = {"exp", "log", "log2", "log1p", "pow", "sqrt", "tanh", "sigmoid", "erf", "sin", "cos"}
 _POSITION = "query, key, at, call"
+_ALONG = {"query": "query", "key": "key", "age": "(query - key + (call.keys - 1))"}
 
 
 class Module:
-    """The source of one spec's functions, and the functions of age that they read from tables."""
+    """The source of one spec's functions, and the tables that they read.
 
-    def __init__(self, offset_type: str) -> None:
+    Gradients go to `buffers`: one for each of `wanted`, then one for each of `summed_tables`.
+    """
+
+    def __init__(self, offset_type: str, wanted: Sequence[int]) -> None:
         self.offset_type = offset_type
-        self.tables: list[Expr] = []
-        self.functions: dict[str, str] = {}
+        self.wanted = wanted
+        self.tables: list[Table] = []
+        self.summed_tables: list[Table] = []
+        self.functions: list[str] = []
 
-    def define(self, name: str, inputs: str, result: Expr) -> None:
-        """`name(*inputs, query, key, at, call)`, whose result is at least as large as input 0."""
-        body = _Body(self, result)
+    @property
+    def source(self) -> str:
+        return "\n\n".join(self.functions)
+
+    def define(self, name: str, inputs: Sequence[str], result: Expr) -> None:
+        """A function whose result is at least as large as its first input."""
+        body = _Body(self, [result])
         value = body.names[result]
         if inputs and not result.live:
-            value = f"tl.broadcast({value}, {inputs.split(',')[0]})[0]"
-        self._add(name, f"{inputs}, {_POSITION}".lstrip(", "), [*body.lines, f"return {value}"])
+            value = f"tl.broadcast({value}, {inputs[0]})[0]"
+        self._add(name, ", ".join([*inputs, _POSITION]), [*body.lines, f"return {value}"])
 
-    def define_scatter(self, name: str, inputs: str, gradients: Mapping[Expr, tuple[int, Expr]]) -> None:
-        """A function that adds each load's gradient to its contiguous buffer, given by number."""
-        body = _Body(self, *gradients, *(gradient for _, gradient in gradients.values()))
-        for load, (number, gradient) in gradients.items():
-            buffer, index = f"buffers[{number}]", [body.names[arg] for arg in load.args]
-            offset = " + ".join(body.offsets(buffer, index)) or "tl.full((), 0, tl.int32)"
-            valid = " & ".join(["valid", *body.bounds(buffer, load.args)])
-            body.lines.append(f"accumulate({buffer}.pointer, {offset}, {body.names[gradient]}, {valid})")
-        self._add(name, f"{inputs}, valid, buffers, {_POSITION}", body.lines or ["pass"])
+    def define_scatter(self, name: str, live: str, gradients: Mapping[Expr, Expr]) -> None:
+        """A function that adds each load's gradient to the buffer of its operand, or its table."""
+        indices = [x for load in gradients if not table_for(load) for x in load.args]
+        body = _Body(self, [*indices, *gradients.values()])
+        for load, gradient in gradients.items():
+            if table := table_for(load):
+                row = body.row(self._buffer_of(table), table)
+                body.lines.append(
+                    f"accumulate_by_age({row} + (call.keys - 1), "
+                    f"{body.names[gradient]}, valid, query, key)"
+                )
+            else:
+                body.scatter(load, body.names[gradient])
+        self._add(name, f"{live}, grad, valid, buffers, {_POSITION}", body.lines)
+
+    def define_tables(self) -> frozenset[int]:
+        """Defines `fill` and `drain`, last of all. Returns the batch axes that they must cover."""
+        filled = [table for table in self.tables if not table.by_torch]
+        axes = frozenset(x.number for table in filled for x in table.batch_axes)
+        fill, drain = [], []
+        for table in filled:
+            operand = f"call.tables[{self.tables.index(table)}]"
+            valid = [f"(position < {operand}.shape[{len(table.batch_axes)}])"]
+            valid += [f"({_batch(n)} == 0)" for n in sorted(axes - table.expr.axes)]
+            key = "call.keys - 1" if table.line == "age" else "position"
+            start = [f"query, key = position, {key}", f"valid = {' & '.join(valid)}"]
+
+            body = _Body(self, [table.expr], filling=True)
+            value = body.names[table.expr]
+            fill += [*start, *body.lines]
+            fill.append(f"tl.store({body.row(operand, table)} + position, {value}, valid)")
+            if table in self.summed_tables:
+                body = _Body(self, table.expr.args, filling=True)
+                row = body.row(self._buffer_of(table), table)
+                body.scatter(table.expr, f"tl.load({row} + position, valid)")
+                drain += [*start, *body.lines]
+        self._add("fill", "position, at, call", fill)
+        self._add("drain", "position, buffers, at, call", drain)
+        return axes
+
+    def _buffer_of(self, table: Table) -> str:
+        return f"buffers[{len(self.wanted) + _number(table, self.summed_tables)}]"
 
     def _add(self, name: str, parameters: str, lines: list[str]) -> None:
-        self.functions[name] = f"({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+        body = "".join(f"    {line}\n" for line in lines or ["pass"])
+        self.functions.append(f"def {name}({parameters}):\n{body}")
 
 
 class _Body:
-    def __init__(self, module: Module, *roots: Expr) -> None:
+    """Lines that compute `roots`. While `filling`, only the tables that torch made are ready."""
+
+    def __init__(self, module: Module, roots: Sequence[Expr], filling: bool = False) -> None:
         self.module = module
+        self.filling = filling
         self.names: dict[Expr, str] = {}
         self.lines: list[str] = []
-        for expr in walk(*roots, into=lambda expr: not _tabulated(expr)):
+        for expr in walk(*roots, into=lambda expr: not self._table(expr)):
             self.names[expr] = name = f"x{len(self.names)}"
             self.lines.append(f"{name} = {self._source(expr)}")
 
-    def offsets(self, operand: str, index: list[str]) -> list[str]:
-        wide = self.module.offset_type
-        return [f"{x}.to({wide}) * {operand}.strides[{n}]" for n, x in enumerate(index)]
+    def scatter(self, load: Expr, gradient: str) -> None:
+        buffer = f"buffers[{self.module.wanted.index(load.number)}]"
+        offset = " + ".join(self._offsets(buffer, load.args)) or "tl.full((), 0, tl.int32)"
+        valid = " & ".join(["valid", *self._bounds(buffer, load.args)])
+        self.lines.append(f"accumulate({buffer}.pointer, {offset}, {gradient}, {valid})")
 
-    def bounds(self, operand: str, index: tuple[Expr, ...]) -> list[str]:
+    def row(self, operand: str, table: Table) -> str:
+        """Where a table's entries for this batch position start."""
+        axes = enumerate(table.batch_axes)
+        offsets = [f"{_batch(x.number)}.to(tl.int64) * {operand}.strides[{n}]" for n, x in axes]
+        return " + ".join([f"{operand}.pointer", *offsets])
+
+    def _table(self, expr: Expr) -> Table | None:
+        table = table_for(expr)
+        return table if table and (table.by_torch or not self.filling) else None
+
+    def _offsets(self, operand: str, index: Sequence[Expr]) -> list[str]:
+        wide = self.module.offset_type
+        return [f"{self.names[x]}.to({wide}) * {operand}.strides[{n}]" for n, x in enumerate(index)]
+
+    def _bounds(self, operand: str, index: Sequence[Expr]) -> list[str]:
         """Ragged edges and gathers both stay inside the operand."""
         upper = [f"({self.names[x]} < {operand}.shape[{n}])" for n, x in enumerate(index)]
         return upper + [f"({self.names[x]} >= 0)" for x in index if x.op != "axis"]
 
     def _source(self, expr: Expr) -> str:
         dtype = _type(expr.dtype)
-        if _tabulated(expr):
-            return self._lookup(expr)
+        if table := self._table(expr):
+            return f"{self._lookup(table)}.to({dtype})"
         args = [self.names[arg] for arg in expr.args]
         match expr.op:
             case "score" | "weight" | "grad":
                 return f"{expr.op}.to({dtype})"
             case "axis":
-                batch = f"at[len(at) - {QUERY_AXIS - expr.number}]"
-                return {QUERY_AXIS: "query", KEY_AXIS: "key"}.get(expr.number, batch)
+                return {QUERY_AXIS: "query", KEY_AXIS: "key"}.get(expr.number, _batch(expr.number))
             case "age":
                 return "query - key"
             case "size":
@@ -122,8 +184,8 @@ class _Body:
                 return f"tl.full((), {number}, {dtype})"
             case "load":
                 operand = f"call.operands[{expr.number}]"
-                address = " + ".join([f"{operand}.pointer", *self.offsets(operand, args)])
-                mask = f", {' & '.join(self.bounds(operand, expr.args))}, 0.0" if args else ""
+                address = " + ".join([f"{operand}.pointer", *self._offsets(operand, expr.args)])
+                mask = f", {' & '.join(self._bounds(operand, expr.args))}, 0.0" if args else ""
                 return f"tl.load({address}{mask}).to({dtype})"
             case "cast":
                 return f"{args[0]}.to({dtype})"
@@ -131,13 +193,21 @@ class _Body:
                 return f"narrowed({args[0]}, tl.{expr.value}).to({dtype})"
         return _form(expr).format(*args)
 
-    def _lookup(self, expr: Expr) -> str:
-        if expr not in self.module.tables:
-            self.module.tables.append(expr)
-        table = f"call.tables[{self.module.tables.index(expr)}]"
-        place = "(query - key + (call.keys - 1))"
-        inside = f"{place}.to(tl.uint32) < tl.cast({table}.shape[0], tl.uint32)"
-        return f"tl.load({table}.pointer + {place}, {inside}, 0).to({_type(expr.dtype)})"
+    def _lookup(self, table: Table) -> str:
+        operand = f"call.tables[{_number(table, self.module.tables)}]"
+        place, length = _ALONG[table.line], f"{operand}.shape[{len(table.batch_axes)}]"
+        inside = f"({place} >= 0) & ({place} < {length})"
+        return f"tl.load({self.row(operand, table)} + {place}, {inside}, 0)"
+
+
+def _number(table: Table, known: list[Table]) -> int:
+    if table not in known:
+        known.append(table)
+    return known.index(table)
+
+
+def _batch(axis: int) -> str:
+    return f"at[len(at) - {QUERY_AXIS - axis}]"
 
 
 def _form(expr: Expr) -> str:
@@ -158,14 +228,6 @@ def _form(expr: Expr) -> str:
         case "floordiv", int(n) if integer and n > 0 and n.bit_count() == 1:
             return f"{{}} >> {n.bit_length() - 1}"
     return _FORMS[expr.op]
-
-
-def _tabulated(expr: Expr) -> bool:
-    """Whether torch should compute this once per age: it is slow, or one ulp moves a bucket."""
-    if "age" not in expr.ops or expr.live or not expr.ops.isdisjoint({"axis", "load"}):
-        return False
-    quantised = "floor" in expr.ops or not expr.dtype.is_floating_point
-    return not expr.ops.isdisjoint(_COSTLY) or ("div" in expr.ops and quantised)
 
 
 def _type(dtype: torch.dtype) -> str:

@@ -15,8 +15,10 @@ from attn_rewrite.kernels.triton.blocks import (
     dot,
     read,
     read_column,
+    read_step,
     row_dots,
     select,
+    select_walked,
     unravel,
     write,
 )
@@ -33,14 +35,17 @@ STARVED = tl.constexpr(visibility.STARVED)
 
 
 @triton.jit
-def attend(q, k, v, sink, out, statistics, parts, reach, block_map, call, P: tl.constexpr):
+def attend(
+    q, k, v, sink, out, statistics, parts,
+    k_descriptor, v_descriptor, reach, block_map, call, P: tl.constexpr,
+):  # fmt: skip
     """Grid: (batch x query blocks, splits). With `parts`, each split saves its state there."""
     flat, own = owned_queries(call, P)
     at = unravel(flat, call.batch)
     start = own * P.own
     query = start + tl.arange(0, P.own)
     q = read(select(q, at), start, query < call.queries, P.own, False, P)
-    k, v = select(k, at), select(v, at)
+    k, v = select_walked(k, k_descriptor, at), select_walked(v, v_descriptor, at)
     walk = plan_walk(own, reach, block_map, at, call, P)
     split = 0 if parts is None else tl.program_id(1)
     splits = 1 if parts is None else tl.num_programs(1)
@@ -117,26 +122,25 @@ def _raised(maximum, top):
 def _add_block(state, q, k, v, query, block, at, call, FULL: tl.constexpr, P: tl.constexpr):
     acc, maximum, total = state
     start = block * P.step
-    key = start + tl.arange(0, P.step)
-    valid = None if FULL else key < call.keys
-    raw = dot(q, tl.trans(read(k, start, valid, P.step, False, P)), None, P)  # [queries, keys]
+    query, key = query[:, None], start + tl.arange(0, P.step)[None, :]
+    raw = dot(q, tl.trans(read_step(k, start, call.keys, FULL, False, P)), None, P)
     if FULL and P.fused:  # max(c * raw) = c * max(raw), as c > 0
         maximum, shift, decay = _raised(maximum, tl.max(raw, 1) * P.program.scale)
         p = tl.exp2(raw * (LOG2E * P.program.scale) - (shift * LOG2E)[:, None])
     else:
         if FULL:
-            score = P.program.interior(raw, query[:, None], key[None, :], at, call)
+            score = P.program.interior(raw, query, key, at, call)
         else:
-            score = P.program.score(raw, query[:, None], key[None, :], at, call)
-            score = tl.where(valid[None, :], score, float("-inf"))
+            score = P.program.score(raw, query, key, at, call)
+            score = tl.where(key < call.keys, score, float("-inf"))
         maximum, shift, decay = _raised(maximum, tl.max(score, 1))
         p = tl.exp2((score - shift[:, None]) * LOG2E)
     total = total * decay + tl.sum(p, 1)
     if P.program.weighted:  # it is linear, so it may come before the division by the total
-        p = P.program.weight(p, query[:, None], key[None, :], at, call)
+        p = P.program.weight(p, query, key, at, call)
         if not FULL:
-            p = tl.where(valid[None, :], p, 0.0)
-    acc = dot(p, read(v, start, valid, P.step, True, P), acc * decay[:, None], P)
+            p = tl.where(key < call.keys, p, 0.0)
+    acc = dot(p, read_step(v, start, call.keys, FULL, True, P), acc * decay[:, None], P)
     return acc, maximum, total
 
 

@@ -14,12 +14,18 @@ from triton.runtime.errors import OutOfResources
 
 from attn_rewrite.kernels.ages import at_ages
 from attn_rewrite.kernels.problem import Problem
-from attn_rewrite.kernels.triton import blockmap, tiles
+from attn_rewrite.kernels.triton import blockmap, tabulate, tiles
 from attn_rewrite.kernels.triton.arguments import Call, Operand, Plan, Reach, View, veiled
 from attn_rewrite.kernels.triton.band import band_of
+from attn_rewrite.kernels.triton.descriptors import describe, worth_describing
 from attn_rewrite.kernels.triton.pointwise import INTERPRETED
 from attn_rewrite.kernels.triton.program import program_of
+from attn_rewrite.kernels.triton.tables import Table
 from attn_rewrite.kernels.triton.tiles import Role, Tiles
+from attn_rewrite.spec.expr import QUERY_AXIS
+
+Pair = tuple[Tensor, Tensor]
+Route = tuple[object, object, Reach, View | None]  # two descriptors, the reach, and the block map
 
 _fitted: dict[tuple[object, ...], Tiles] = {}  # where the first choice did not fit
 
@@ -50,46 +56,53 @@ class Launcher:
         self.band = band_of(problem.spec, queries, keys, sizes)
         rows = math.prod(self.batch) * queries
         operands = tuple(map(operand, problem.operands))
-        self.call = Call(self.batch, queries, keys, rows, operands, self._tables(), sizes)
+        tables = tuple(map(self._new_table, self.program.tables))
+        self.call = Call(self.batch, queries, keys, rows, operands, tables, sizes)
+        if not all(table.by_torch for table in self.program.tables):
+            self.tabulate(None)
         self.qkv = self.view(q), self.view(problem.k), self.view(problem.v)
         self.sink = None if problem.sink is None else self.view(problem.sink.unsqueeze(-1))
 
-    @staticmethod
-    def run(kernel: Any, grid: tuple[int, ...], *args: object, **options: int) -> None:
+    def run(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         if INTERPRETED:
             with warnings.catch_warnings():  # NumPy warns of every infinity
                 warnings.simplefilter("ignore")
                 kernel.run(*args, grid=grid, warmup=False)
         else:
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            with torch.cuda.device(self.problem.q.device):
+                kernel.run(*args, grid=grid, warmup=False, **options)
+
+    def run_planned(self, kernel: Any, grid: tuple[int, ...], plan: Plan, *args: object) -> None:
+        """Run a kernel whose last parameters are `call` and `P`."""
+        options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": plan.registers}
+        self.run(kernel, grid, *args, self.call, plan, **options)
 
     def view(self, tensor: Tensor) -> View:
-        missing = len(self.batch) + 2 - tensor.ndim
-        shape = (1,) * missing + tensor.shape[:-2]
-        groups = tuple([whole // part for whole, part in zip(self.batch, shape, strict=True)])
-        return View(tensor, (0,) * missing + tensor.stride(), groups)
+        groups = [whole // part for whole, part in zip(self.batch, tensor.shape[:-2], strict=True)]
+        return View(tensor, tensor.stride(), tuple(groups))
 
-    def fit(self, role: Role, launch: Callable[[Plan, dict[str, int]], None]) -> None:
-        """Call `launch` with a plan and Triton's options, with smaller tiles until they fit."""
-        problem = self.problem
+    def fit(self, role: Role, walked: Pair, launch: Callable[[Plan, Route], None]) -> None:
+        """Call `launch` with smaller tiles until they fit. The kernel steps through `walked`."""
+        problem, program, sparse = self.problem, self.program, bool(self.band.diagonals)
         q, v = problem.q, problem.v
         shape = max(q.itemsize, v.itemsize), max(q.shape[-1], v.shape[-1])
         owned = problem.keys if role == "dkv" else problem.queries
-        first = tiles.choose(self.card, role, *shape, owned, bool(self.band.diagonals))
-        key = self.program, self.card, role, shape, first
+        described = self.card.family == "sm_90" and not sparse and worth_describing(walked, owned)
+        lean = described and program.scale > 0 and not (program.weighted or program.listed)
+        first = tiles.choose(self.card, role, *shape, owned, sparse=sparse, lean=lean)
+        key = program, self.card, role, shape, first
         chosen = _fitted.get(key, first)
         while True:
-            options = {"num_warps": chosen.warps, "num_stages": chosen.stages}
+            plan = self._plan(role, chosen, described)
             try:
-                with torch.cuda.device(q.device if q.is_cuda else -1):
-                    return launch(self._plan(role, chosen), options)
+                return launch(plan, self._route(plan, walked))
             except OutOfResources:  # raised before the kernel starts
                 if (smaller := chosen.smaller()) is None:
                     raise
                 _fitted[key] = chosen = smaller
 
-    def route(self, plan: Plan) -> tuple[Reach, View | None]:
-        """What a kernel needs to plan its walk. Runs the pre-pass, if the mask is stored."""
+    def _route(self, plan: Plan, walked: Pair) -> Route:
+        """Runs the pre-pass, if the mask is stored."""
         band = self.band
         sign = 1 if plan.owns_keys else -1  # query = key + age
         low, high = (band.youngest, band.oldest)[::sign]
@@ -97,17 +110,17 @@ class Launcher:
         padding = [veiled(0)] * (-len(offsets) % 16)
         numbers = veiled(sign * low), veiled(sign * high), veiled(len(offsets))
         reach = Reach(*numbers, (*offsets, *padding))
-        return reach, self._block_map(plan, reach) if self.program.listed else None
+        first, second = (describe(x, plan.step) if plan.described else None for x in walked)
+        return first, second, reach, self._block_map(plan, reach) if self.program.listed else None
 
-    def _plan(self, role: Role, chosen: Tiles) -> Plan:
+    def _plan(self, role: Role, chosen: Tiles, described: bool) -> Plan:
         q, v, program = self.problem.q, self.problem.v, self.program
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         sparse = bool(self.band.diagonals)
         return Plan(
             program,
             owns_keys=role == "dkv",
-            own=chosen.own,
-            step=chosen.step,
+            **chosen._asdict(),
             width=q.shape[-1],
             value_width=v.shape[-1],
             padded_width=tiles.padded(q.shape[-1]),
@@ -117,24 +130,36 @@ class Launcher:
             fused=program.scale > 0 and q.itemsize == 2,
             solid=not sparse and (self.band.solid or program.listed),
             sparse=sparse,
+            described=described,
         )
 
-    def _tables(self) -> tuple[Operand, ...]:
-        if not self.program.tables:
-            return ()
+    def tabulate(self, buffers: tuple[Operand, ...] | None) -> None:
+        call, batch = self.call, self._batch_along(self.program.table_axes)
+        chunks = blocks_in(call.queries + call.keys, tabulate.CHUNK.value)
+        grid = (math.prod(batch) * chunks,)
+        self.run(tabulate.tabulate, grid, buffers, batch, chunks, call, self.program)
+
+    def _new_table(self, table: Table) -> Operand:
         problem = self.problem
-        device = problem.q.device
-        ages = torch.arange(1 - problem.keys, problem.queries, dtype=torch.int32, device=device)
-        return tuple(operand(at_ages(x, ages, problem.sizes)) for x in self.program.tables)
+        q, queries, keys = problem.q, problem.queries, problem.keys
+        if table.by_torch:
+            ages = torch.arange(1 - keys, queries, dtype=torch.int32, device=q.device)
+            return operand(at_ages(table.expr, ages, problem.sizes))
+        return operand(q.new_empty(table.shape(self.batch, queries, keys), dtype=table.expr.dtype))
+
+    def _batch_along(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        """The batch's shape, with 1 along every other axis."""
+        numbered = enumerate(self.batch, QUERY_AXIS - len(self.batch))
+        return tuple(n if axis in axes else 1 for axis, n in numbered)
 
     def _block_map(self, plan: Plan, reach: Reach) -> View:
-        call, read = self.call, self.program.mask_axes
-        batch = tuple(n if axis in read else 1 for axis, n in enumerate(self.batch, -len(self.batch)))
+        call, batch = self.call, self._batch_along(self.program.mask_axes)
         owned, walked = (call.keys, call.queries) if plan.owns_keys else (call.queries, call.keys)
         owners, blocks = blocks_in(owned, plan.own), blocks_in(walked, plan.step)
         table = self.problem.q.new_empty((*batch, owners, 2 + 2 * blocks), dtype=torch.int32)
         rows = math.prod(batch) * owners
-        self.run(blockmap.classify_blocks, (rows * blocks,), table, batch, owners, blocks, reach, call, plan)
+        arguments = table, batch, owners, blocks, reach, call, plan
+        self.run(blockmap.classify_blocks, (rows * blocks,), *arguments)
         self.run(blockmap.list_blocks, (rows,), table, blocks)
         return self.view(table)
 

@@ -46,7 +46,7 @@ class _Driver:
         return GPUTarget("cuda", TARGETS[self.family].capability, 32)
 
 
-def compile_only(kernel: Any, family: str, *args: object, **options: int) -> Any:
+def compile_only(kernel: Any, family: str, *args: object, **options: object) -> Any:
     """What launching `kernel` on a card of this family would compile."""
     with mock.patch.object(driver, "_active", _Driver(family)):
         return kernel.run(*args, grid=None, warmup=True, **options)
@@ -60,7 +60,7 @@ def compile_problem(problem: Problem, family: str, wanted: Sequence[int] | None 
     """
     target, compiled = TARGETS[family], []
 
-    def run(kernel: Any, grid: object, *args: object, **options: int) -> None:
+    def run(kernel: Any, grid: object, *args: object, **options: object) -> None:
         compiled.append(compile_only(kernel, family, *args, **options))
         if (shared := compiled[-1].metadata.shared) > target.shared_memory:
             raise OutOfResources(shared, target.shared_memory, "shared memory")

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Operations whose PyTorch meaning Triton lacks, for generated functions to call."""
 
 from types import SimpleNamespace
@@ -27,6 +27,7 @@ if INTERPRETED:  # which cannot call libdevice
         tanh=_interpreted(np.tanh),
         log1p=_interpreted(np.log1p),
         pow=_interpreted(np.power),
+        fast_dividef=_interpreted(np.divide),
         fmod=_interpreted(np.fmod),
     )
 
@@ -55,6 +56,19 @@ def divide(a, b):
 @triton.jit
 def sqrt(x):
     return tl.sqrt_rn(x) if x.dtype == tl.float32 else tl.sqrt(x)
+
+
+@triton.jit
+def tanh(x):
+    """Within 1e-6 of the result, in half of libdevice's instructions. The hardware's is 5e-4."""
+    if x.dtype == tl.float32:
+        s = x * x
+        near = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315)))  # Taylor's series
+        below = tl.exp2(x * 2.8853900817779268) + 1  # exp(2x) + 1
+        far = 1 + libdevice.fast_dividef(tl.full((), -2, tl.float32), below)
+        return tl.where(s < 0.0625, near, far)
+    else:
+        return libdevice.tanh(x)
 
 
 @triton.jit
@@ -103,16 +117,3 @@ def shift_left(a, b):
 def shift_right(a, b):
     most: tl.constexpr = a.dtype.primitive_bitwidth - 1
     return a >> tl.where((b >= 0) & (b < most), b, most)
-
-
-@triton.jit
-def accumulate(buffer, offset, gradient, valid):
-    """Add a tile's gradient to `buffer`, first summing along each side where `offset` is fixed."""
-    gradient = tl.where(valid, gradient.to(tl.float32), 0.0)
-    gradient, valid = tl.broadcast(gradient, valid)
-    offset += tl.full((1, 1), 0, offset.dtype)
-    for side in tl.static_range(2):
-        if offset.shape[side] < gradient.shape[side]:
-            gradient = tl.sum(gradient, side, keep_dims=True)
-    # Hidden pairs add nothing, and invalid ones must not touch memory.
-    tl.atomic_add(buffer + offset, gradient, mask=gradient != 0, sem="relaxed")

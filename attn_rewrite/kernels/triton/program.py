@@ -10,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from attn_rewrite.kernels.triton import pointwise
+from attn_rewrite.kernels.triton import pointwise, scatter
 from attn_rewrite.kernels.triton.codegen import Module
 from attn_rewrite.spec.algebra import all_of, assuming, call, cast, const
 from attn_rewrite.spec.attention import Attention, scale_of
 from attn_rewrite.spec.derivative import gradients
-from attn_rewrite.spec.expr import QUERY_AXIS, TRUE, Expr, walk
+from attn_rewrite.spec.expr import TRUE, Expr, walk
 from attn_rewrite.spec.visibility import HIDDEN, at_most
 
 
@@ -31,6 +31,8 @@ class Program:
     score_gradient(score, grad), interior_gradient(score, grad)    both divided by `factor`
     weight_gradient(weight, grad)
     score_scatter(score, grad, valid, buffers), weight_scatter(weight, grad, valid, buffers)
+
+    `fill` and `drain` take a row of positions instead: see `tabulate`.
     """
 
     def __init__(self, spec: Attention, wanted: tuple[int, ...] | None, wide: bool) -> None:
@@ -45,7 +47,7 @@ class Program:
         self.skips = visible is not TRUE
         self.listed = visibility.by_pair is not TRUE
         self.padded = visibility.by_key is not TRUE and not self.listed
-        self.mask_axes = tuple(sorted(n - QUERY_AXIS for n in visible.axes if n < QUERY_AXIS))
+        self.mask_axes = tuple(sorted(visible.axes))
         # Under a fill of -inf, a hidden pair adds nothing even to a starved row.
         self.finite_fill = self.skips and at_most(score, HIDDEN) is not at_most(score, -math.inf)
         self.weighted = weight.op != "weight"
@@ -53,16 +55,21 @@ class Program:
         self.scatters = bool(wanted)
         self.factor = 1.0
 
-        module = Module("tl.int64" if wide else "tl.int32")
-        module.define("score", "score", score)
-        module.define("interior", "score", interior)
-        module.define("weight", "weight", weight)
-        module.define("key_visible", "", visibility.by_key)
-        module.define("pair_visible", "", visible)
+        module = Module("tl.int64" if wide else "tl.int32", wanted or ())
+        module.define("score", ["score"], score)
+        module.define("interior", ["score"], interior)
+        module.define("weight", ["weight"], weight)
+        module.define("key_visible", [], visibility.by_key)
+        module.define("pair_visible", [], visible)
         if wanted is not None:
             self._differentiate(module, score, interior, weight, wanted)
-        self.tables = tuple(module.tables)
-        self._build(module)
+        self.table_axes = tuple(sorted(module.define_tables()))
+        functions = jitted(module)
+        # A function's cache key covers the helpers that it calls. The interpreter has none.
+        keys = [getattr(function, "cache_key", "") for function in functions.values()]
+        self._digest = _digest(f"{vars(self)}{module.source}{keys}")
+        vars(self).update(functions, source=module.source)
+        self.tables, self.summed_tables = tuple(module.tables), tuple(module.summed_tables)
 
     def __repr__(self) -> str:
         """Triton keys its caches on this, in memory and on disk."""
@@ -76,35 +83,29 @@ class Program:
             factor = whole.args[1].constant
             if factor is not None:  # applied once to dQ and dK, instead of to every pair
                 self.factor, whole, inner = factor, whole.args[0], inner.args[0]
-        module.define("score_gradient", "score, grad", whole)
-        module.define("interior_gradient", "score, grad", inner)
-        module.define("weight_gradient", "weight, grad", _gradient(weight))
+        module.define("score_gradient", ["score", "grad"], whole)
+        module.define("interior_gradient", ["score", "grad"], inner)
+        module.define("weight_gradient", ["weight", "grad"], _gradient(weight))
         for name, root in ("score", score), ("weight", weight):
-            loads = {
-                leaf: (wanted.index(leaf.number), gradient)
-                for leaf, gradient in gradients(root, wanted).items()
-                if leaf.op == "load"
-            }
-            module.define_scatter(f"{name}_scatter", f"{name}, grad", loads)
-
-    def _build(self, module: Module) -> None:
-        source = "\n\n".join(f"def {name}{rest}" for name, rest in module.functions.items())
-        # Triton reads a function's source through `inspect`, which asks `linecache`.
-        filename = f"<attention {_digest(source)}>"
-        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-        definitions: dict[str, Any] = {}
-        exec(compile(source, filename, "exec"), dict(vars(pointwise)), definitions)
-        functions = {name: triton.jit(function) for name, function in definitions.items()}
-        # A function's cache key covers the helpers that it calls.
-        keys = [getattr(function, "cache_key", "") for function in functions.values()]
-        self._digest = _digest(f"{vars(self)}{source}{keys}")
-        vars(self).update(functions, source=source)
+            loads = {x: grad for x, grad in gradients(root, wanted).items() if x.op == "load"}
+            module.define_scatter(f"{name}_scatter", name, loads)
 
 
 @lru_cache(1024)
 def program_of(spec: Attention, wanted: tuple[int, ...] | None, wide: bool) -> Program:
     """`wanted` is None for forward. `wide` makes offsets 64-bit."""
     return Program(spec, wanted, wide)
+
+
+def jitted(module: Module) -> dict[str, Any]:
+    """The module's functions, as Triton functions."""
+    source = module.source
+    # Triton reads a function's source through `inspect`, which asks `linecache`.
+    filename = f"<attention {_digest(source)}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    definitions: dict[str, Any] = {}
+    exec(compile(source, filename, "exec"), vars(pointwise) | vars(scatter), definitions)
+    return {name: triton.jit(function) for name, function in definitions.items()}
 
 
 def _digest(text: str) -> str:
@@ -122,5 +123,5 @@ def _as_float32(score: Expr) -> Expr:
     if score.dtype == torch.float64:
         lowest = torch.finfo(torch.float32).min
         overflows = all_of(call("lt", score, lowest), call("lt", -math.inf, score))
-        score = call("add", call("where", overflows, lowest, score), 0)
+        score = call("where", overflows, lowest, score)
     return cast(score, torch.float32)

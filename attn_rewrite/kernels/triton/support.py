@@ -21,6 +21,8 @@ def obstacle(problem: Problem) -> str | None:
             return f"the Triton kernel does not take {dtype_name(tensor.dtype)}"
         if tensor.shape[-1] > MAX_WIDTH:
             return f"the Triton kernel takes head widths up to {MAX_WIDTH}, not {tensor.shape[-1]}"
+    if any(operand.device != problem.q.device for operand in problem.operands):
+        return "the Triton kernel needs masks and biases on the queries' device"
     return _device_obstacle(problem.q.device)
 
 
