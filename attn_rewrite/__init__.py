@@ -5,15 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attn_rewrite.backend import compiled_report
+    from attn_rewrite.inspection.inspector import Inspector, assert_equivalent, inspect
     from attn_rewrite.kernels.functional import flash_attention, logsparse_attention
     from attn_rewrite.rewriting import rewrite
 
-__all__ = ["compiled_report", "flash_attention", "logsparse_attention", "rewrite"]
+__all__ = [
+    "Inspector",
+    "assert_equivalent",
+    "compiled_report",
+    "flash_attention",
+    "inspect",
+    "logsparse_attention",
+    "rewrite",
+]
 
 # Loaded on first use, so that `attn-rewrite --help` does not wait for torch.
 _HOMES = {
     "compiled_report": "backend",
     "rewrite": "rewriting",
+    "inspect": "inspection.inspector",
+    "assert_equivalent": "inspection.inspector",
+    "Inspector": "inspection.inspector",
     "flash_attention": "kernels.functional",
     "logsparse_attention": "kernels.functional",
 }

@@ -204,3 +204,80 @@ def inductor_mode(mode: str) -> dict[str, Any]:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
+
+
+# Inspection
+
+NATIVE_ATTENTION = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+
+
+def uncompiled(model: Any) -> Any:
+    """The module that `torch.compile` was given, if it made `model`."""
+    return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether fake tensors raised `error` where real ones might have run."""
+    module = type(error).__module__
+    return module.startswith(("torch._subclasses", "torch.fx")) or "tensor subclass" in str(error)
+
+
+def backend_error(error: BaseException) -> BaseException:
+    """What a backend raised, from inside Dynamo's wrapping."""
+    return getattr(error, "inner_exception", error)
+
+
+@contextlib.contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """A list, filled on exit, of the bytes given out (positive) and taken back, in order."""
+    from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+    # Unlike Kineto, this profiler leaves standard error alone.
+    shapes = stacks = flops = modules = False
+    flags = shapes, True, stacks, flops, modules
+    config = ProfilerConfig(ProfilerState.CPU, *flags, _ExperimentalConfig())
+    changes: list[int] = []
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    events.sort(key=lambda event: threads[0][0].cpu_elapsed_us(event))
+    changes += [event.cpu_memory_usage() for event in events]
+
+
+@contextlib.contextmanager
+def private_dynamo() -> Iterator[None]:
+    """Compile without reading, filling or evicting the process's own Dynamo caches.
+
+    Those caches hang on code objects, so functions that have one run a twin of their code.
+    """
+    import gc
+    from types import FunctionType
+
+    from torch._dynamo import convert_frame, eval_frame, pgo
+
+    def compiled_code() -> dict[int, Any]:
+        return {id(code): code for ref in convert_frame.input_codes.seen if (code := ref())}
+
+    theirs = {
+        key: code
+        for key, code in compiled_code().items()
+        if eval_frame._debug_get_cache_entry_list(code)
+    }
+    holders = gc.get_referrers(*theirs.values()) if theirs else []
+    functions = {f: f.__code__ for f in holders if isinstance(f, FunctionType)}
+    shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, None
+    for function, code in functions.items():
+        function.__code__ = code.replace()
+    try:
+        with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+            yield
+    finally:
+        for key, code in compiled_code().items():
+            if key not in theirs:
+                eval_frame.reset_code(code)
+        for function, code in functions.items():
+            function.__code__ = code
+        pgo._CODE_STATE = shapes_seen

@@ -1,6 +1,8 @@
 """The report, as plain data."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -33,5 +35,57 @@ class SiteReport:
 
 
 @dataclass
+class Peaks:
+    """The most memory that one call holds at once, weights and inputs included."""
+
+    original_bytes: int
+    rewritten_bytes: int
+    measured: bool  # otherwise both are predicted
+    length: int | None = None  # None where no axis of the inputs is known to be a length
+
+
+@dataclass
+class Budget:
+    """The longest inputs that are predicted to fit. 0 means that none does."""
+
+    bytes: int
+    original_length: int
+    rewritten_length: int
+    model_limit: int | None = None  # where the model refuses lengths that the budget allows
+
+
+@dataclass
+class Setup:
+    """What was inspected."""
+
+    model: str
+    inputs: list[str]
+    device: str
+    train: bool
+
+
+@dataclass
 class Report:
+    """`inspect` fills in everything. The backend knows only the sites."""
+
     sites: list[SiteReport] = field(default_factory=list)
+    setup: Setup | None = None
+    memory: Peaks | None = None
+    lengths: list[Peaks] = field(default_factory=list)
+    budget: Budget | None = None
+    verified_length: int | None = None  # set where sites were verified on a shorter input
+    output_error: float | None = None  # of the whole model, relative to its largest output
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for strict JSON: a number that is not finite becomes None."""
+        return asdict(self, dict_factory=lambda items: {k: _finite(x) for k, x in items})
+
+    def __str__(self) -> str:
+        from attn_rewrite.report.text import render
+
+        return render(self)
+
+
+def _finite(x: Any) -> Any:
+    return None if isinstance(x, float) and not math.isfinite(x) else x

@@ -1,0 +1,5 @@
+import sys
+
+from attn_rewrite.cli import main
+
+sys.exit(main())

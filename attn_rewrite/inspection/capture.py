@@ -1,0 +1,63 @@
+"""Compiling a model in private, with the sites that were met on the way."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
+
+from attn_rewrite import internals
+from attn_rewrite.backend import compile_graph
+from attn_rewrite.inspection.workload import InspectionError, invoke
+from attn_rewrite.kernels.choice import KernelUnavailableError
+from attn_rewrite.options import Options
+from attn_rewrite.report.data import Report
+from attn_rewrite.rewriting import Rewriting, UnfusedWarning
+
+Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def compiled(backend: Backend) -> Iterator[Callable[..., Any]]:
+    """`invoke`, compiled. Dynamo forgets it afterwards."""
+    with internals.private_dynamo(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnfusedWarning)  # the report says as much
+        try:
+            yield torch.compile(invoke, backend=backend, dynamic=False)
+        except Exception as error:
+            if isinstance(cause := internals.backend_error(error), KernelUnavailableError):
+                raise InspectionError(str(cause)) from None
+            raise
+
+
+class Capture:
+    """A backend that keeps a report. Unless it `compiles`, graphs run op by op."""
+
+    def __init__(self, options: Options, compiles: bool = False) -> None:
+        self.options, self.compiles = options, compiles
+        self.report = Report()
+        self.graphs = 0
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.graphs += 1
+        if self.compiles:
+            return compile_graph(module, inputs, self.options, self.report)
+        rewriting = Rewriting(module, inputs, self.options)
+        rewriting.try_on(inputs)
+        self.report.sites += rewriting.report.sites
+        return _recomputing(rewriting.result())
+
+
+def _recomputing(module: GraphModule) -> GraphModule:
+    """A checkpoint in a graph is only a hint to the compiler, so make it a real one."""
+    for node in module.graph.find_nodes(op="call_function", target=internals.checkpoint_op()):
+        node.target, node.kwargs = _checkpointed, {}
+        module.recompile()
+    return module
+
+
+def _checkpointed(body: GraphModule, *args: Any) -> Any:
+    return checkpoint(body, *args, use_reentrant=False)

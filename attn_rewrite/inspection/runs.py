@@ -1,0 +1,120 @@
+"""One call of the model, original or rewritten: measured on real tensors or predicted on fakes."""
+
+import contextlib
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
+
+from attn_rewrite import internals
+from attn_rewrite.inspection.capture import Capture, compiled
+from attn_rewrite.inspection.workload import Workload
+from attn_rewrite.report.data import SiteReport
+from attn_rewrite.report.memory.ledger import Ledger
+from attn_rewrite.report.memory.measure import measure
+
+
+@dataclass(frozen=True)
+class Run:
+    peak: int  # in bytes, weights and inputs included
+    sites: list[SiteReport] = field(default_factory=list)
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # of a real run, on the CPU
+    random: bool = False  # whether a real run drew random numbers
+    calls: int = 0  # how many ops a fake run made
+    sizes: list[int] = field(default_factory=list)  # and what they allocated
+
+
+def measured(workload: Workload, capture: Capture | None = None) -> Run:
+    """The rewritten model if a `capture` is given, and otherwise the original."""
+    with workload.seeded(), _through(capture) as through:
+        call, sites = workload.instantiate(), []
+        if capture:
+            call.step(through)
+            sites = list(capture.report.sites)
+        for _ in range(3):  # a model that caches things compiles again, which is not its peak
+            graphs, state = capture and capture.graphs, random_state(workload.device)
+            peak, outputs = measure(lambda: call.step(through), workload.device)
+            if graphs == (capture and capture.graphs):
+                break
+        random = state != random_state(workload.device)
+    outputs = {name: x.cpu() for name, x in outputs.items()}
+    return Run(call.resident_bytes + peak, sites, outputs, random)
+
+
+def predicted(workload: Workload, target: str, capture: Capture | None = None) -> Run:
+    """As `measured`, for a device of the kind `target`, and without taking any memory."""
+    ledger = Ledger(target)
+    stands_in = target != workload.device.type and workload.train
+    device_rules = _FusedDropout if stands_in else contextlib.nullcontext
+
+    def backend(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        graph = None
+
+        # Dynamo has a fake mode of its own, so the pass waits until the ledger's is back.
+        def run(*inputs: Any) -> Any:
+            nonlocal graph
+            assert capture
+            with device_rules():
+                if graph is None:
+                    with ledger.paused(), internals.real_tensors():
+                        graph = capture(module, inputs)
+                return graph(*inputs)
+
+        return run
+
+    with workload.seeded(), _quiet(), _through(capture and backend) as through, ledger:
+        with ledger.paused():
+            call = workload.instantiate(fake=True)
+        if capture:
+            call.step(through)
+            sites = list(capture.report.sites)
+            gc.collect()
+        before = ledger.live
+        ledger.restart()
+        with contextlib.nullcontext() if capture else device_rules():
+            call.step(through)
+    peak = call.resident_bytes + ledger.peak - before
+    return Run(peak, sites if capture else [], calls=ledger.calls, sizes=ledger.sizes)
+
+
+def random_state(device: torch.device) -> list[bytes]:
+    gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *gpu)]
+
+
+def _through(backend: Any) -> contextlib.AbstractContextManager[Any]:
+    return compiled(backend) if backend else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they raise."""
+    logger = logging.getLogger(internals.FakeTensorMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
+
+
+class _FusedDropout(TorchFunctionMode):
+    """CUDA's fused attention takes dropout at no cost in memory, where the CPU's gives up."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            position = 4
+        elif func is F.multi_head_attention_forward and not kwargs.get("need_weights", True):
+            position = 10
+        else:
+            return func(*args, **kwargs)
+        if len(args) > position:
+            return func(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+        return func(*args, **kwargs | {"dropout_p": 0.0})

@@ -1,0 +1,221 @@
+"""One inspection: what to run, what only to predict, and the report of both."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from attn_rewrite import internals
+from attn_rewrite.inspection.capture import Capture
+from attn_rewrite.inspection.equivalence import largest_difference
+from attn_rewrite.inspection.forecast import Extrapolation, Forecast, Progress, at_length
+from attn_rewrite.inspection.length import likeliest_length, unrolls, with_length
+from attn_rewrite.inspection.runs import Run, measured, predicted
+from attn_rewrite.inspection.workload import InspectionError, Workload
+from attn_rewrite.options import Options
+from attn_rewrite.report.data import Peaks, Report, Setup, SiteReport
+from attn_rewrite.report.memory.ledger import TooLongError
+from attn_rewrite.report.memory.measure import room
+from attn_rewrite.report.units import format_bytes
+
+SHORT_LENGTH = 512  # at which sites are verified when the given length is not run
+UNROLLED_LENGTH = 128  # the longest that Dynamo unrolls in good time
+
+
+class Study:
+    """`target` is the kind of device to report on, which this machine may lack."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        target: str,
+        options: Options,
+        progress: Progress,
+        *,
+        measures: bool,
+        compiles: bool,
+    ) -> None:
+        self.options, self.progress, self.compiles = options, progress, compiles
+        self.report = Report()
+        self.note = self.report.notes.append
+        self.measures = measures and target == workload.device.type and workload.has_values
+        self.longest_compiled: int | None = None
+
+        progress("tracing the model")
+        self.workload = workload = with_length(workload)
+        self.forecast = Forecast(workload, target, options, progress)
+        if workload.length and workload.has_values and unrolls(workload):
+            self.longest_compiled = UNROLLED_LENGTH
+            self._extrapolate("the model loops over positions in Python", UNROLLED_LENGTH)
+            self.note(
+                "The model loops over positions in Python, and torch.compile unrolls such loops,"
+                " so long inputs compile slowly. Build masks with tensor operations."
+            )
+        else:
+            self._try_fakes()
+        self.report.setup = Setup(workload.name, workload.describe_inputs(), target, workload.train)
+
+    def run(self, lengths: Sequence[int], budget: int | None) -> Report:
+        report, length = self.report, self.workload.length
+        if (lengths or budget) and not length:
+            raise InspectionError(
+                "the model takes no other length along any axis of its inputs,"
+                " so lengths and a budget do not apply"
+            )
+        if self._attempts(length):
+            report.memory, rewritten = self._measure(length, compare=True)
+            report.sites = rewritten.sites
+        else:
+            report.memory = self._predict(length)
+            self._explain_prediction(report.memory)
+            self._verify_shorter()
+        report.lengths = [peaks for n in sorted(set(lengths)) if (peaks := self._row(n))]
+        if budget:
+            report.budget = self.forecast.plan(budget)
+        self._explain_figures()
+        return report
+
+    def _try_fakes(self) -> None:
+        try:
+            self.forecast.original(self.workload.length)
+        except TooLongError as error:
+            raise InspectionError(f"the input is too long for the model: {error}") from None
+        except Exception as error:
+            reads_values = internals.needs_values(error)
+            # A length is known only if fakes ran on a shorter input, so this one was refused.
+            if not self.workload.has_values or (self.workload.length and not reads_values):
+                raise
+            self.workload = likeliest_length(self.workload)
+            self._extrapolate(f"fake tensors cannot run the model ({type(error).__name__})", 1024)
+            if self._runs_short():
+                return
+            if not reads_values:
+                raise
+            self.workload = replace(self.workload, axes={})  # it takes the given input or none
+
+    def _runs_short(self) -> bool:
+        try:
+            self.forecast.original(self.workload.length)
+        except Exception:
+            return False
+        return True
+
+    def _extrapolate(self, why: str, top: int) -> None:
+        target = self.forecast.target
+        self.forecast = Extrapolation(self.workload, target, self.options, self.progress, why, top)
+
+    def _attempts(self, length: int | None) -> bool:
+        if isinstance(self.forecast, Extrapolation) and not self.workload.length:
+            return True  # nothing is known, and there is no other way to learn it
+        quick = not self.longest_compiled or (length or 0) <= self.longest_compiled
+        return self.measures and quick and self._fits(length)
+
+    def _fits(self, length: int | None) -> bool:
+        peak = self.forecast.original(length).peak
+        # A prediction for CUDA counts fused attention where the CPU's may store its scores.
+        if self.forecast.target != self.workload.device.type and type(self.forecast) is Forecast:
+            peak = predicted(self.workload.at(length), self.workload.device.type).peak
+        return peak <= room(self.workload.device)
+
+    def _row(self, length: int) -> Peaks | None:
+        if length == self.workload.length:
+            return self.report.memory
+        try:
+            self.forecast.original(length)
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            self.note(f"The model does not take length {length:,}: {cause}")
+            return None
+        return self._measure(length)[0] if self._attempts(length) else self._predict(length)
+
+    def _predict(self, length: int | None) -> Peaks:
+        original, rewritten = self.forecast.original(length), self.forecast.rewritten(length)
+        return Peaks(original.peak, rewritten.peak, measured=False, length=length)
+
+    def _measure(self, length: int | None, compare: bool = False) -> tuple[Peaks, Run]:
+        workload = self.workload.at(length)
+        options = self.options if compare else replace(self.options, verify=False)
+        self.progress(f"measuring the original{at_length(length)}")
+        original = measured(workload)
+        self.progress(f"rewriting{' and verifying' * options.verify}{at_length(length)}")
+        rewritten = measured(workload, Capture(options, self.compiles))
+        changed = any(site.rewritten for site in rewritten.sites)
+        if compare and changed:
+            self._compare(workload, original, rewritten)
+        peak = rewritten.peak if changed else original.peak
+        return Peaks(original.peak, peak, measured=True, length=length), rewritten
+
+    def _compare(self, workload: Workload, original: Run, rewritten: Run) -> None:
+        if original.random and self.options.approximate:  # dropout would hide what it changes
+            workload = replace(workload, train=False, mode=False)
+            capture = Capture(replace(self.options, verify=False), self.compiles)
+            original, rewritten = measured(workload), measured(workload, capture)
+        if not original.random:
+            self.report.output_error = largest_difference(rewritten.outputs, original.outputs)
+
+    def _verify_shorter(self) -> None:
+        given, report = self.workload.length, self.report
+        report.sites = self.forecast.rewritten(given).sites
+        if report.sites and not any(site.rewritten for site in report.sites):
+            return
+        top = min(given or 0, self.longest_compiled or SHORT_LENGTH)
+        lengths = [top >> n for n in range(6) if top >> n] if given else [None]
+        usable = (n for n in lengths if n is None or self.forecast.accepts(n))
+        length = next((n for n in usable if self._fits(n)), 0) if self.workload.has_values else 0
+        if length == 0:
+            why = "no length fits this machine" if self.workload.has_values else "it has no weights"
+            self.note(f"The sites were not verified, because {why}.")
+            return
+        short = self._measure(length, compare=True)[1].sites
+        report.verified_length = length if length != given else None
+        if isinstance(self.forecast, Extrapolation):
+            report.sites = short
+        else:
+            _carry_over(short, report.sites)
+
+    def _explain_prediction(self, peaks: Peaks) -> None:
+        if self.measures and not self._fits(peaks.length):
+            need, free = (
+                format_bytes(peaks.original_bytes),
+                format_bytes(room(self.workload.device)),
+            )
+            self.note(f"Not run at this size: the original needs {need}, and {free} is safe here.")
+
+    def _explain_figures(self) -> None:
+        report = self.report
+        guessed = report.budget or any(
+            x and not x.measured for x in (report.memory, *report.lengths)
+        )
+        if guessed and isinstance(self.forecast, Extrapolation):
+            self.note(
+                f"Predictions are rough: {self.forecast.why}, so they are extrapolated from"
+                f" short inputs on the {self.workload.device.type}."
+            )
+        elif self.forecast.target != self.workload.device.type:
+            self.note(
+                "This machine has no GPU. The peaks are predicted for one, without the CUDA"
+                " context's own memory. The kernels in the table are the CPU's."
+            )
+        peaks = [x for x in (report.memory, *report.lengths) if x]
+        saves_little = all(x.rewritten_bytes > 0.9 * x.original_bytes for x in peaks)
+        if saves_little and report.sites and all(site.rewritten for site in report.sites):
+            self.note("At this size the peak is set by weights or other layers, not by attention.")
+        if self.workload.train:
+            self.note("Training peaks hold weights, activations and gradients, but no optimizer.")
+
+
+def _carry_over(short: Sequence[SiteReport], sites: Sequence[SiteReport]) -> None:
+    """Give `sites` what only real tensors could show."""
+    waiting = list(short)
+    for site in sites:
+        seen = next((x for x in waiting if x.location == site.location), None)
+        if seen is None:
+            continue
+        waiting.remove(seen)
+        if not site.rewritten or not (seen.rewritten or seen.verified is False):
+            continue
+        known = {re.sub(r"\d+", "", finding) for finding in site.findings}
+        site.findings += [x for x in seen.findings if re.sub(r"\d+", "", x) not in known]
+        sized = "shape", "original_bytes", "rewritten_bytes", "findings"
+        vars(site).update({name: x for name, x in vars(seen).items() if name not in sized})
+        if not site.rewritten:
+            site.rewritten_bytes = site.original_bytes

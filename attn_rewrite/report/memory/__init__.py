@@ -1,0 +1,1 @@
+"""Peak memory: measured from the allocator, or predicted from fake tensors."""
