@@ -77,13 +77,12 @@ def query_gradients(
         share = tl.exp2((read_column(sink, at, query, valid) - shift) * LOG2E - log_total)
         tl.store(dsink + row, -share * delta, valid)
 
-    # A row of NaN reaches every key too, as it does in eager.
-    extra = 0
-    if P.program.skips:  # noqa: SIM102
-        if any_of((log_total != log_total) | ((total > 0) & (maximum <= STARVED))):
-            extra = (call.keys + P.step - 1) // P.step + tl.full((), 0, tl.int32)
-            tl.atomic_max(starved_rows + 2 * flat, call.queries - start, sem="relaxed")
-            tl.atomic_max(starved_rows + 2 * flat + 1, start + P.own, sem="relaxed")
+    extra = 0  # starved rows reach every key, and so does a row of NaN, as in eager
+    if P.program.skips:
+        starved = any_of((log_total != log_total) | ((total > 0) & (maximum <= STARVED)))
+        extra = tl.where(starved, (call.keys + P.step - 1) // P.step, 0)
+        tl.atomic_max(starved_rows + 2 * flat, call.queries - start, starved, sem="relaxed")
+        tl.atomic_max(starved_rows + 2 * flat + 1, start + P.own, starved, sem="relaxed")
 
     walk = plan_walk(own, reach, block_map, at, call, P)
     mine = (q, dout, _as_columns(terms), query[:, None])

@@ -25,13 +25,13 @@ _FORMS = {
     "neg": "{} * -1",  # Triton's minus is 0 - x, which loses the sign of a zero
     "abs": "tl.abs({})",
     "floor": "tl.floor({})",
-    "exp": "tl.exp({})",
+    "exp": "libdevice.exp({})",  # Triton's own loses digits as its argument grows
     "log": "tl.log({})",
     "log2": "tl.log2({})",
     "log1p": "libdevice.log1p({})",
     "sqrt": "sqrt({})",
     "tanh": "tanh({})",
-    "sigmoid": "1 / (1 + tl.exp(-{}))",
+    "sigmoid": "1 / (1 + libdevice.exp(-{}))",
     "erf": "tl.erf({})",
     "sin": "tl.sin({})",
     "cos": "tl.cos({})",

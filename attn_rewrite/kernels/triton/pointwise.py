@@ -24,6 +24,7 @@ def _interpreted(function):
 
 if INTERPRETED:  # which cannot call libdevice
     libdevice = SimpleNamespace(
+        exp=_interpreted(np.exp),
         tanh=_interpreted(np.tanh),
         log1p=_interpreted(np.log1p),
         pow=_interpreted(np.power),
