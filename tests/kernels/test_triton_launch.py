@@ -1,0 +1,195 @@
+"""What the Triton kernels skip, and how they are launched."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.triton import support, tiles
+from attn_rewrite.kernels.triton.band import far_diagonals
+from attn_rewrite.spec.attention import Attention
+from attn_rewrite.spec.expr import AGE, load
+from tests.kernels import reference
+from tests.kernels.cases import CASES, HEAD, HINT, SCALED, add, powers_of_two, t5_bucket
+from tests.kernels.test_equivalence import assert_agree, check, run
+
+pytest.importorskip("triton")
+from triton.runtime.errors import OutOfResources
+
+from attn_rewrite.kernels.triton import descriptors, flash, launch
+
+pytestmark = pytest.mark.usefixtures("small_tiles", "quick_interpreter")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch's kernel name, grid and last argument, which is the plan."""
+    seen, original = [], launch.Launcher.run
+
+    def recorded(self, kernel, grid, *args, **options):
+        seen.append((kernel.fn.__name__, grid, args[-1]))
+        original(self, kernel, grid, *args, **options)
+
+    monkeypatch.setattr(launch.Launcher, "run", recorded)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "query"),
+    [
+        ("causal", 0.99, 0.1),
+        ("window", 0.01, 0.99),
+        ("padding", 0.99, 0.5),
+        ("stored_causal", 0.99, 0.1),
+        ("logsparse", 0.28, 0.99),
+        ("logsparse_stored", 0.28, 0.99),
+    ],
+)
+def test_hidden_blocks_are_never_read(name, key, query, triton_device):
+    """NaN in a key or a query would reach any row whose block met it, as 0 * NaN."""
+    length = 150 if triton_device == "cpu" else 1500
+    problem = replace(CASES[name], queries=length, keys=length).problem(triton_device)
+    if name == "logsparse_stored":
+        problem = replace(problem, spec=replace(problem.spec, diagonals=(*HINT, 256, 512, 1024)))
+    key, query = int(key * length), int(query * length)
+    grad_out = problem.new_output().normal_()
+    clean = run("triton", problem, grad_out)
+
+    planted = problem.v.clone()
+    planted[0, :, key] = math.nan
+    results = run("triton", replace(problem, v=planted), grad_out)
+    for result in "out", "q":
+        assert torch.equal(results[result][0, :, query], clean[result][0, :, query])
+
+    grad_out[0, :, query] = math.nan
+    results = run("triton", problem, grad_out)
+    assert torch.equal(results["v"][0, :, key], clean["v"][0, :, key])
+
+
+def test_a_changed_mask_takes_effect_at_once(triton_device):
+    problem = CASES["logsparse_stored"].problem(triton_device)
+    flash.forward(problem)
+    problem.operands[0].data[90:, 3] = True
+    check("triton", problem)
+
+
+def test_buckets_have_eagers_edges(launches, triton_device):
+    bias = load(0, torch.float32, t5_bucket(AGE, limit=128), HEAD)
+    case = replace(CASES["t5_buckets"], score=add(SCALED, bias), queries=9, keys=140)
+    check("triton", case.problem(triton_device), case.wanted, [reference.eager])
+    assert any(table.by_torch for table in launches[-1][2].program.tables)
+
+
+def test_few_queries_split_the_keys(launches, triton_device):
+    check("triton", replace(CASES["decoding"], keys=600).problem(triton_device))
+    assert [name for name, _, _ in launches[:2]] == ["attend", "combine"]
+    assert launches[0][1][1] > 1
+
+
+@pytest.mark.parametrize("processors", [1, 1000])
+def test_grouped_heads_are_summed_in_the_kernel_or_after_it(processors, monkeypatch, triton_device):
+    family = tiles.card_of(torch.device(triton_device)).family
+    monkeypatch.setattr(tiles, "card_of", lambda _: tiles.Card(family, processors))
+    check("triton", CASES["grouped_heads"].problem(triton_device))
+
+
+@pytest.mark.parametrize("name", ["grouped_heads", "left_padding", "stored_starved", "heads_last"])
+def test_tensor_descriptors(name, launches, monkeypatch, triton_device):
+    if tiles.card_of(torch.device(triton_device)).family != "sm_90":
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(descriptors, "MIN_OWNED", 1)
+    monkeypatch.setattr(descriptors, "MIN_WALKED", 1)
+    check("triton", replace(CASES[name], dtype=torch.float16, width=24).problem(triton_device))
+    assert launches[-1][2].described
+
+
+def test_tiles_shrink_until_they_fit_and_stay_shrunk(monkeypatch, triton_device):
+    tried, original = [], launch.Launcher.run_planned
+
+    def short_of_memory(self, kernel, grid, plan, *args):
+        tried.append(plan)
+        if plan.own > 16:
+            raise OutOfResources(2, 1, "shared memory")
+        original(self, kernel, grid, plan, *args)
+
+    monkeypatch.setattr(launch.Launcher, "run_planned", short_of_memory)
+    monkeypatch.setattr(launch, "_fitted", {})
+    problem = CASES["stored_causal"].problem(triton_device)
+    check("triton", problem)
+    tried.clear()
+    flash.forward(problem)
+    assert len(tried) == 1
+
+
+def far_apart(x, axis):
+    """`x` in sparsely used storage, with offsets along `axis` that pass 2^31."""
+    strides = list(x.stride())
+    strides[axis] = 16 * (2**27 // (x.shape[axis] - 2) + 1)
+    # Only the pages that are written take memory on a CPU.
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(x)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"), [("q", -2), ("k", -1), ("v", -2), ("v", 0), ("operand", 0), ("operand", 1)]
+)
+def test_offsets_past_31_bits(name, axis, triton_device):
+    case = replace(CASES["stored_causal"], batch=(3, 1), queries=20, keys=20)
+    near = case.problem(triton_device)
+    if name == "operand":
+        far = replace(near, operands=[far_apart(near.operands[0], axis)])
+    else:
+        far = replace(near, **{name: far_apart(getattr(near, name), axis)})
+    grad_out = near.new_output().normal_()
+    assert_agree(run("triton", far, grad_out), reference.eager(near, grad_out, ()), case.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["left_padding", "stored_starved", "t5_buckets", "logsparse"])
+def test_cuda_graph_capture(name):
+    case = CASES[name]
+    problem = case.problem("cuda", stretch=5)
+    grad_out = problem.new_output().normal_()
+
+    def step():
+        out, statistics = flash.forward(problem)
+        return out, flash.backward(problem, out, statistics, grad_out, case.wanted).k
+
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = step()
+    problem.q.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, step())
+
+
+def test_far_diagonals():
+    def far(rule, length):
+        age = torch.arange(1 - length, length, dtype=torch.int32)
+        return far_diagonals(age[rule(age)])
+
+    assert far(powers_of_two, 1000) == (128, 256, 512)
+    assert far(lambda age: powers_of_two(age.abs()), 300) == (-256, -128, 128, 256)
+    assert far(lambda age: age >= 0, 1000) == ()
+    assert far(lambda age: age % 3 == 0, 1000) == ()
+    assert far(lambda age: age > 5000, 1000) == ()
+    assert far(lambda age: age % 100 == 0, 10_000) == ()  # more than a kernel takes
+
+
+def test_obstacles(monkeypatch):
+    def obstacle(device="cpu", dtype=torch.float32, width=64):
+        q = torch.empty(1, 8, width, dtype=dtype, device=device)
+        return support.obstacle(Problem(Attention(SCALED, CASES["plain"].weight), q, q, q))
+
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert obstacle() is None
+    assert "float64" in obstacle(dtype=torch.float64)
+    assert "257" in obstacle(width=257)
+    assert "NVIDIA" in obstacle("meta")
+    monkeypatch.delenv("TRITON_INTERPRET")
+    assert "TRITON_INTERPRET=1" in obstacle()
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        assert obstacle("cuda") is None
