@@ -11,6 +11,7 @@ from attn_rewrite.report.data import Report
 from attn_rewrite.rewriting import Rewriting, are_real
 
 _history = Report()
+_CUT = ("graph-break", "weights-escape")  # how a site looks from one side of a split
 
 
 def compiled_report() -> Report:
@@ -36,14 +37,21 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Rewrite and compile one graph, and add its sites to `report`."""
     rewriting = Rewriting(module, inputs, options)
+    splitter = internals.ddp_splitter()
+    if splitter and any(site.code in _CUT for site in rewriting.report.sites):
+        internals.recapture_unsplit(splitter)
     rewriting.try_on(inputs)
     rewriting.enforce()
     compiled = _compile(rewriting, inputs)
-    report.sites += rewriting.report.sites  # only now: compiling can make Dynamo start again
-    if are_real(inputs) or not (options.verify and rewriting.candidates):
-        rewriting.announce()
-        return compiled
-    return _verified_on_first_call(rewriting, compiled)
+    if splitter:
+        return _settled_on_first_call(rewriting, compiled, report)
+    _record(rewriting, report)  # only now: compiling can make Dynamo start again
+    return compiled
+
+
+def _record(rewriting: Rewriting, report: Report) -> None:
+    report.sites += rewriting.report.sites
+    rewriting.announce()
 
 
 def _compile(rewriting: Rewriting, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -57,8 +65,8 @@ def _compile(rewriting: Rewriting, inputs: Sequence[Any]) -> Callable[..., Any]:
     return internals.inductor(rewriting.result(), inputs, config | dict(options.inductor))
 
 
-def _verified_on_first_call(
-    rewriting: Rewriting, compiled: Callable[..., Any]
+def _settled_on_first_call(
+    rewriting: Rewriting, compiled: Callable[..., Any], report: Report
 ) -> Callable[..., Any]:
     """DDP compiles the pieces of a graph on fake tensors, so real ones come only with a call."""
     settled: Callable[..., Any] | None = None
@@ -68,7 +76,7 @@ def _verified_on_first_call(
         if settled is None and are_real(inputs):
             count = len(rewriting.candidates)
             rewriting.try_on(inputs)
-            rewriting.announce()
+            _record(rewriting, report)
             settled = compiled if len(rewriting.candidates) == count else rewriting.result()
         return (settled or compiled)(*inputs)
 

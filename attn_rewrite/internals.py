@@ -2,8 +2,9 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._guards import TracingContext, detect_fake_mode
@@ -15,11 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_subclass
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = [
     "FakeTensorMode",
+    "FloorDiv",
     "TorchDispatchMode",
     "is_fake",
     "is_subclass",
@@ -35,6 +38,7 @@ __all__ = [
 no_autocast = torch._C._DisableAutocast
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+softmax_backward = torch._softmax_backward_data
 safe_softmax = torch.ops.aten._safe_softmax.default
 assert_metadata = torch.ops.aten._assert_tensor_metadata.default
 sdpa_backend = torch._fused_sdp_choice
@@ -78,7 +82,7 @@ def checkpoint_op() -> Callable[..., Any]:
 # Symbolic numbers
 
 
-def symbolic(x: torch.SymInt) -> Any:
+def symbolic(x: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return x.node.expr
 
 
@@ -139,6 +143,12 @@ def copy_sources(old: GraphModule, new: GraphModule) -> None:
     for attribute in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
         if hasattr(old, attribute):
             setattr(new, attribute, getattr(old, attribute))
+    if (sources := getattr(old, "_param_name_to_source", None)) is not None:
+        from torch._dynamo.source import ConstantSource
+
+        # Literal tensors have become buffers, and the compiler wants a source for every buffer.
+        names = (name for name, _ in new.named_buffers(remove_duplicate=False))
+        new._param_name_to_source = {name: ConstantSource(name) for name in names} | sources
 
 
 def codegen(graph: torch.fx.Graph) -> Any:
@@ -179,6 +189,23 @@ def is_restart(error: Exception) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
+def ddp_splitter() -> Any:
+    """The DDPOptimizer that is compiling this graph as one piece of a larger one, if any."""
+    module = sys.modules.get("torch._dynamo.backends.distributed")
+    owners = (
+        [frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None)] if module else []
+    )
+    if module and any(isinstance(owner, module.SubmodCompiler) for owner in owners):
+        return next(owner for owner in owners if isinstance(owner, module.DDPOptimizer))
+    return None
+
+
+def recapture_unsplit(splitter: Any) -> NoReturn:
+    """Have Dynamo capture this one frame again, and hand it over whole."""
+    splitter.bucket_bytes_cap = splitter.first_bucket_cap = sys.maxsize
+    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis  # the restart that a backend may ask for
+
+
 def inductor(module: GraphModule, inputs: Sequence[Any], config: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
@@ -209,6 +236,9 @@ def reset_cuda_graphs() -> None:
 # Inspection
 
 NATIVE_ATTENTION = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+ITEM_LOG = "torch._dynamo.variables.tensor"  # where Dynamo warns of a break at `item()`
+SOFTMAXES = ("_softmax", "_safe_softmax", *NATIVE_ATTENTION)
+read_scalar = torch.ops.aten._local_scalar_dense.default
 
 
 def uncompiled(model: Any) -> Any:
@@ -216,7 +246,7 @@ def uncompiled(model: Any) -> Any:
     return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model
 
 
-def needs_values(error: Exception) -> bool:
+def is_fake_limit(error: Exception) -> bool:
     """Whether fake tensors raised `error` where real ones might have run."""
     module = type(error).__module__
     return module.startswith(("torch._subclasses", "torch.fx")) or "tensor subclass" in str(error)

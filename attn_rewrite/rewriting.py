@@ -191,14 +191,7 @@ class Rewriting:
         inputs = dict(zip(site.inputs, map(Replay(values, symbols), site.inputs), strict=True))
         found = problems(site, inputs, symbols)
         patterns = list(map(survey, found))
-        maps = list(site.maps)
-        for n, (map_, pattern) in enumerate(zip(site.maps, patterns, strict=True)):
-            if map_.spec.visibility.by_pair is not TRUE:
-                specs = [
-                    replace(s, diagonals=pattern.diagonals)
-                    for s in (map_.spec, map_.without_dropout)
-                ]
-                maps[n] = replace(map_, spec=specs[0], without_dropout=specs[1])
+        maps = [m.changed(p.hinted) for m, p in zip(site.maps, patterns, strict=True)]
         kernels = [
             "sparse" if kernel == "tiled" and pattern.scattered else kernel
             for kernel, pattern in zip(candidate.fusion.kernels, patterns, strict=True)

@@ -42,8 +42,7 @@ def _restricted(map_: Map, window: int | None) -> Map:
         penalty = cast(call("where", inside, 0.0, PENALTY), spec.score.dtype)
         return replace(spec, score=call("add", spec.score, penalty))
 
-    specs = restrict(map_.spec), restrict(map_.without_dropout)
-    return replace(map_, spec=specs[0], without_dropout=specs[1], sizes=tuple(positions.sizes))
+    return replace(map_.changed(restrict), sizes=tuple(positions.sizes))
 
 
 def _attends_to_itself(map_: Map) -> bool:

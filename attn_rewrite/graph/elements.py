@@ -13,6 +13,7 @@ from attn_rewrite import internals
 from attn_rewrite.graph import nodes, pointwise
 from attn_rewrite.graph.index import Digits, Index, whole
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
+from attn_rewrite.graph.splice import free_symbols
 from attn_rewrite.spec.algebra import call, cast, const
 from attn_rewrite.spec.dropout import dropout
 from attn_rewrite.spec.expr import KEY_AXIS, Expr, widened
@@ -20,7 +21,7 @@ from attn_rewrite.spec.expr import KEY_AXIS, Expr, widened
 if TYPE_CHECKING:
     from attn_rewrite.graph.lower import Lowering
 
-SEED = "attn_rewrite.seed"  # in a dropout's meta: the node that seeds its fused form
+ATTACHED = "attn_rewrite.attached"  # in a node's meta: see _attached
 CONVERSIONS = frozenset({"to", "to_copy", "type_as", "lift_fresh_copy", "lift_fresh", "detach"})
 FILLS = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
@@ -34,8 +35,6 @@ FILLS = {
 
 def element(lower: Lowering, node: Node, index: Index) -> Expr:
     op = name(node)
-    if node.op == "get_attr" and nodes.CONSTANT in node.meta and value(node).numel() == 1:
-        return const(node.meta[nodes.CONSTANT].item(), dtype(node))
     if op in pointwise.RULES:
         return _pointwise(lower, node, index)
     if op in _RULES:
@@ -49,10 +48,31 @@ def scalar(lower: Lowering, x: Any, as_type: torch.dtype) -> Expr:
     if isinstance(number, torch.SymInt):
         return lower.positions.number(nodes.size(number), as_type)
     if isinstance(number, torch.SymFloat | torch.SymBool):
-        number = internals.specialised(number)
+        # One that follows the lengths or the data is an operand. Any other is worth a guard.
+        lengths = free_symbols([lower.frame.queries, lower.frame.keys])
+        follows = not internals.symbolic(number).free_symbols.isdisjoint(lengths)
+        number = None if follows else internals.specialised(number)
+        if number is None:
+            tensor = _attached(x, lower.output, torch.ops.aten.scalar_tensor.default, (x,), as_type)
+            return lower.load(tensor, ())
     if not isinstance(number, bool | int | float):
-        raise OpaqueError("takes a number that depends on data")
+        raise OpaqueError("takes a complex number")
     return const(number, as_type)
+
+
+def _attached(
+    owner: Node, near: Node, op: Any, args: tuple[Any, ...], as_type: torch.dtype
+) -> Node:
+    """A node for a scalar tensor that stands for `owner`, put just before `near`, once."""
+    made = owner.meta.setdefault(ATTACHED, {})
+    key = near, as_type
+    if key not in made:
+        with owner.graph.inserting_before(near):
+            made[key] = owner.graph.call_function(
+                op, args, {"dtype": as_type, "device": value(near).device}
+            )
+        made[key].meta = nodes.inherited(near) | {"val": value(near).new_empty((), dtype=as_type)}
+    return made[key]
 
 
 def converted(x: Expr, source: torch.dtype, target: torch.dtype) -> Expr:
@@ -115,7 +135,7 @@ def _pointwise(lower: Lowering, node: Node, index: Index) -> Expr:
         result = (
             rounded_sum(result, as_type) if op in ("add", "sub", "rsub", "subtract") else result
         )
-        return converted(result, as_type, dtype(node))
+        return converted(lower.rounded(result, as_type), as_type, dtype(node))
     return (
         cast(result, dtype(node)) if not exact or result.dtype != widened(dtype(node)) else result
     )
@@ -190,25 +210,12 @@ def _dropout(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) ->
         return x
     if not x.live or p == 1:
         raise OpaqueError("is random")
-    if SEED not in node.meta:  # one seed, however many sites share these weights
-        device = value(node).device
-        with node.graph.inserting_before(node):
-            seed = node.graph.call_function(
-                torch.ops.aten.randint.default, (2**62, []), {"device": device}
-            )
-        seed.meta = nodes.inherited(node) | {"val": value(node).new_empty((), dtype=torch.int64)}
-        node.meta[SEED] = seed
+    # One seed, however many sites share these weights
+    seed = _attached(node, node, torch.ops.aten.randint.default, (2**62, []), torch.int64)
     digits = tuple(digit for dimension in index for digit in dimension)
-    row, column = (
-        cast(
-            lower.positions.of(
-                digits, lambda d, of_key=of_key: (KEY_AXIS in d.base.axes) == of_key
-            ),
-            torch.int64,
-        )  # type: ignore[misc]
-        for of_key in (False, True)
-    )
-    factor = dropout(const(1, x.dtype), p, lower.load(node.meta[SEED], ()), row, column)
+    row = cast(lower.positions.of(digits, lambda d: KEY_AXIS not in d.base.axes), torch.int64)
+    column = cast(lower.positions.of(digits, lambda d: KEY_AXIS in d.base.axes), torch.int64)
+    factor = dropout(const(1, x.dtype), p, lower.load(seed, ()), row, column)
     lower.dropouts.append(factor)
     return call("mul", x, factor)
 

@@ -7,7 +7,7 @@ through any chain of views: heads folded into the batch are one dimension with t
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,10 +27,11 @@ class Digit:
     stride: Size
     size: Size
     extent: Size
+    spelled: "tuple[Digit, ...]" = ()  # the digits of `base`, if it is a number made of them
 
     def split(self, low: Size) -> "tuple[Digit, Digit]":
-        high = Digit(self.base, plain(self.stride * low), quotient(self.size, low), self.extent)
-        return high, Digit(self.base, self.stride, low, self.extent)
+        high = replace(self, stride=plain(self.stride * low), size=quotient(self.size, low))
+        return high, replace(self, size=low)
 
 
 Digits = tuple[Digit, ...]  # empty for a dimension of size 1
@@ -58,8 +59,8 @@ def merged(digits: Sequence[Digit]) -> Digits:
         high = result[-1] if result else None
         adjacent = high is not None and (high.base, high.extent) == (low.base, low.extent)
         if adjacent and same(result[-1].stride, low.stride * low.size):
-            low = Digit(low.base, low.stride, plain(result.pop().size * low.size), low.extent)
-        result.append(low)
+            low = replace(low, size=plain(result.pop().size * low.size))
+        result += low.spelled if low.spelled and same(low.size, low.extent) else [low]
     return tuple(result)
 
 
@@ -106,7 +107,8 @@ class Positions:
                 break
             taken = _take(pending, shape[dim])
             if taken is None:  # the radices do not nest, as from (2, 3) to (3, 2)
-                pending = list(whole(self.of(tuple(pending)), math.prod(shape[: dim + 1])))
+                total, digits = math.prod(shape[: dim + 1]), tuple(pending)
+                pending = [Digit(self.of(digits), 1, total, total, digits)]
                 taken = _take(pending, shape[dim])
                 assert taken is not None
             pending, result[dim] = taken

@@ -73,6 +73,7 @@ class Lowering:
         self.stack = [Step(output, expr.TRUE)]
         self._products: list[Product] | None = None  # a list while lowering a softmax's input
         self._only: Node | None = None
+        self.rounds_every_step = False
         self._steps: dict[tuple[Node, Index], Step] = {}
 
     def __call__(self, node: Node, index: Index) -> Expr:
@@ -84,6 +85,10 @@ class Lowering:
     def operand(self, node: Node, index: Index) -> Expr:
         """An argument of a pointwise op whose result is at `index`."""
         return self(node, broadcast(index, shape(node)))
+
+    def rounded(self, x: Expr, as_type: torch.dtype) -> Expr:
+        """Scores in half precision stay float32, unless the last bit decides a gradient."""
+        return cast(x, as_type) if self.rounds_every_step and "weight" not in x.ops else x
 
     def load(self, node: Node, index: Index) -> Expr:
         self._require_intact(node)
@@ -184,7 +189,7 @@ class Lowering:
         return cast(weight, widened(dtype(node)))
 
     def _scores(self, scores: Node, index: Index) -> tuple[Expr, Product]:
-        """Of several products summed into the scores, the largest is fused and the rest loaded."""
+        """The score expression and its product, lowered again where the first try shows a need."""
         outer_steps, parts = self._steps, self.stack[-1].parts
         self._only = None
         try:
@@ -192,12 +197,17 @@ class Lowering:
                 self._steps, self._products = {}, []
                 score = self(scores, index)
                 used = [self._products[e.number] for e in expr.walk(score) if e.op == "score"]
-                if len(used) < 2 or self._only:
+                if len(used) > 1 and not self._only:  # fuse the largest, and load the others
+                    self._only = max(
+                        used, key=lambda p: math.prod(nodes.example_shape(p.node))
+                    ).node
+                elif _has_kink(score) and not self.rounds_every_step:
+                    self.rounds_every_step = True
+                else:
                     break
-                self._only = max(used, key=lambda p: math.prod(nodes.example_shape(p.node))).node
                 parts.pop()
         finally:
-            self._steps, self._products = outer_steps, None
+            self._steps, self._products, self.rounds_every_step = outer_steps, None, False
         if len(used) != 1:
             raise self.refusals[-1] if self.refusals else blocked(parts[-1], "scores")
         return score, used[0]
@@ -226,12 +236,14 @@ class Lowering:
         )
         score = expr.node("score", widened(dtype(node)), value=len(self._products) - 1)
         if name(node) != "baddbmm":
-            return score
+            return self.rounded(score, dtype(node))
         args = arguments(node)
         score = call("mul", score, elements.scalar(self, args["alpha"], score.dtype))
         beta = elements.scalar(self, args["beta"], score.dtype)
         if beta.constant == 0:
-            return score  # the bias is never read, and may be uninitialised
+            return self.rounded(
+                score, dtype(node)
+            )  # the bias is never read, and may be uninitialised
         bias = elements.converted(
             self.operand(args["self"], index), dtype(args["self"]), dtype(node)
         )
@@ -264,12 +276,21 @@ def steps_under(root: Step) -> list[Step]:
 def blocked(root: Step, what: str) -> RefusedError:
     """Why the `what` under `root` lead to no product or softmax: the largest node in the way."""
     stuck = [step for step in steps_under(root) if step.blocked] or [root]
-    step = max(stuck, key=lambda step: (step.node.op != "placeholder", len(shape(step.node))))
+    step = max(
+        stuck, key=lambda x: (math.prod(nodes.example_shape(x.node)), x.node.op != "placeholder")
+    )
     if step.node.op == "placeholder":
         return RefusedError("graph-break", f"the {what} arrive from before a graph break")
     why = step.blocked or "does not vary with both query and key"
     return RefusedError(
         "not-pointwise", f"the {what} pass through {nodes.described(step.node)}, which {why}"
+    )
+
+
+def _has_kink(score: Expr) -> bool:
+    """Whether the gradient jumps at some score, as at the bounds of a clamp."""
+    return any(
+        x.live and x.op in ("lt", "le", "maximum", "minimum", "abs") for x in expr.walk(score)
     )
 
 

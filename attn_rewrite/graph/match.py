@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 
+import torch
 from torch.fx import Graph, Node
 
 from attn_rewrite.graph import nodes
@@ -19,6 +20,7 @@ from attn_rewrite.spec.algebra import const, substitute, transform
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import KEY, QUERY, Expr, walk
 from attn_rewrite.spec.linear import NotLinearError, share
+from attn_rewrite.spec.visibility import SCORE_LIMIT
 
 
 def match(graph: Graph) -> tuple[list[Site], list[Refusal]]:
@@ -26,9 +28,8 @@ def match(graph: Graph) -> tuple[list[Site], list[Refusal]]:
     effects = Effects(graph)
     from_indices: set[Node] = set()
     for node in effects.nodes:
-        tensors = [arg for arg in node.all_input_nodes if is_tensor(arg)]
-        literal = node.op == "call_function" or nodes.CONSTANT in node.meta
-        if literal and from_indices.issuperset(tensors):
+        computed = node.op == "call_function" and from_indices.issuperset(node.all_input_nodes)
+        if computed or isinstance(nodes.value(node), torch.SymInt):
             from_indices.add(node)
 
     softmaxes = [
@@ -158,7 +159,8 @@ def _map(lower: Lowering, found: Normalised, weight: Expr) -> Map:
 
     def spec(replacements: dict[Expr, Expr]) -> Attention:
         roots = (transform(substitute(x, replacements), renumbered) for x in (found.score, weight))
-        return Attention(next(roots), next(roots), found.empty_rows_zero)
+        largest = min(torch.finfo(found.product.q.dtype).max, SCORE_LIMIT)
+        return Attention(next(roots), next(roots), found.empty_rows_zero, largest_product=largest)
 
     return Map(
         spec({}),

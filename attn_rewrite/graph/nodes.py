@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ Size = Any  # an int, or a sympy expression under dynamic shapes
 OPAQUE = "attn_rewrite.opaque"  # in a node's meta: never look inside
 CHECKPOINT = "attn_rewrite.checkpoint"  # in a node's meta: the checkpointed region that holds it
 MODES = "attn_rewrite.modes"  # in a node's meta: the Modes that it ran under
-CONSTANT = "attn_rewrite.constant"  # in the meta of a literal tensor: its value
 
 
 class Modes(NamedTuple):
@@ -74,7 +74,17 @@ def dtype(node: Node) -> torch.dtype:
 
 def size(x: int | torch.SymInt | Node) -> Size:
     x = value(x) if isinstance(x, Node) else x
-    return plain(internals.symbolic(x)) if isinstance(x, torch.SymInt) else x
+    return _cancelled(internals.symbolic(x)) if isinstance(x, torch.SymInt) else x
+
+
+@lru_cache(4096)
+def _cancelled(x: Size) -> Size:
+    """`view(-1, ...)` leaves divisions that come out even."""
+    return plain(
+        x.replace(
+            internals.FloorDiv, lambda a, b: sympy.S(quotient(a, b) or internals.FloorDiv(a, b))
+        )
+    )
 
 
 def shape(node: Node) -> tuple[Size, ...]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def normalise(
 
     unfuse_quadratic_calls(traced.graph, mode)
     _drop_identities(traced.graph)
-    _mark_literals(traced)
+    _inline_literals(traced)
     _stand_in_for_shapes(traced.graph, mode)
     fence_overwritten(traced.graph)
     return traced, mode
@@ -59,16 +60,20 @@ def _drop_identities(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-def _mark_literals(module: GraphModule) -> None:
-    for node in module.graph.find_nodes(op="get_attr"):
-        x = operator.attrgetter(str(node.target))(module)
-        copied = all(nodes.name(user) == "lift_fresh_copy" for user in node.users)
-        if isinstance(x, torch.Tensor) and copied and not internals.is_fake(x):
-            node.meta[nodes.CONSTANT] = x
+def _inline_literals(module: GraphModule) -> None:
+    """`torch.tensor(x)` was traced as a copy of a stored tensor. As `full`, x can be read."""
+    for node in module.graph.nodes:
+        stored = node.args[0] if nodes.name(node) == "lift_fresh_copy" else None
+        if isinstance(stored, Node) and stored.op == "get_attr":
+            x = operator.attrgetter(str(stored.target))(module)
+            if x.numel() == 1 and not internals.is_fake(x):
+                with internals.real_tensors():
+                    node.target, node.args = torch.ops.aten.full.default, (list(x.shape), x.item())
+                node.kwargs = {"dtype": x.dtype, "device": x.device}
 
 
 def _stand_in_for_shapes(graph: Graph, mode: internals.FakeTensorMode) -> None:
-    """`mask.expand_as(scores)` must not keep the scores alive: give it one element to look at."""
+    """`mask.expand_as(scores)` must not keep the scores alive: give it an empty stand-in."""
     symbols = {s: node for s, node in symbol_nodes(graph).items() if node.op == "placeholder"}
     start = next(node for node in graph.nodes if node.op != "placeholder")
     stand_ins: dict[object, Node] = {}
@@ -78,19 +83,27 @@ def _stand_in_for_shapes(graph: Graph, mode: internals.FakeTensorMode) -> None:
         if position is None or not isinstance(x, Node) or x.op == "placeholder":
             continue
         fake, shape = nodes.value(x), nodes.shape(x)
-        needed = free_symbols(shape)
         keeps_layout = nodes.name(node).endswith("_like") and not fake.is_contiguous()
-        if len(shape) < 2 or keeps_layout or not symbols.keys() >= set(needed):
+        strides = tuple(nodes.size(stride) if keeps_layout else 0 for stride in fake.stride())
+        needed = free_symbols(shape + strides)
+        if len(shape) < 2 or not symbols.keys() >= set(needed):
             continue
 
-        def make(*values: Any, fake: Any = fake, shape: Any = shape, needed: Any = needed) -> Any:
-            sizes = concrete(shape, dict(zip(needed, values, strict=True)))
-            return torch.empty((), dtype=fake.dtype, device=fake.device).expand(sizes)
-
-        key = shape, fake.dtype, fake.device
+        key = shape, strides, fake.dtype, fake.device
+        make = partial(_uninitialised, *key, needed)
         if key not in stand_ins:
             with graph.inserting_before(start):
                 stand_ins[key] = splice(
                     graph, make, [symbols[s] for s in needed], graph.output_node(), mode
                 )
         node.update_arg(position, stand_ins[key])
+
+
+def _uninitialised(
+    shape: Any, strides: Any, dtype: torch.dtype, device: torch.device, symbols: Any, *values: Any
+) -> torch.Tensor:
+    known = dict(zip(symbols, values, strict=True))
+    if any(strides):
+        layout = concrete(shape, known), concrete(strides, known)
+        return torch.empty_strided(*layout, dtype=dtype, device=device)
+    return torch.empty((), dtype=dtype, device=device).expand(concrete(shape, known))

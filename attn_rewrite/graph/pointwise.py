@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
+import torch
+
+from attn_rewrite import internals
 from attn_rewrite.graph.nodes import OpaqueError
 from attn_rewrite.spec.algebra import Term, call, cast
 from attn_rewrite.spec.derivative import add, div, lt, mul, neg, sub, where
@@ -29,12 +32,21 @@ def _divide(a: Expr, b: Expr, rounding_mode: str | None = None) -> Expr:
 
 
 def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
-    """Not maximum and minimum: at a bound, clamp passes on the whole gradient, and they half."""
+    """Not maximum and minimum, which halve the gradient at a bound."""
     bounds = [bound for bound in (low, high) if bound is not None]
     if x.dtype.is_floating_point and any(bound.constant is None for bound in bounds):
         raise OpaqueError("clamps to a tensor")
-    x = x if low is None else where(lt(x, low), low, x)
-    return x if high is None else where(lt(high, x), high, x)
+    beyond = partial(call, "lt" if _clamp_has_gradient_at_bounds() else "le")
+    x = x if low is None else where(beyond(x, low), low, x)
+    return x if high is None else where(beyond(high, x), high, x)
+
+
+@cache
+def _clamp_has_gradient_at_bounds() -> bool:
+    """It has in torch 2.11 and not in 2.14, and half-precision scores do land on a bound."""
+    with internals.real_tensors(), torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:

@@ -36,12 +36,12 @@ def replace(
             copies[node] = graph.node_copy(node, copies.__getitem__)
             internals.copy_source(node, copies[node])
     result = GraphModule(module, graph)
-    internals.copy_sources(module, result)
     for region, members in itertools.groupby(list(graph.nodes), _region):
         if region is not None:
             _wrap(result, region, list(members))
     for node in graph.nodes:
         _forget(node)
+    internals.copy_sources(module, result)
     result.recompile()
     return result
 

@@ -1,7 +1,7 @@
 """What the matcher finds: a site that one kernel call per map can replace, or a refusal."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -46,6 +46,9 @@ class Map:
     softmax: Node
     scores: Node  # the softmax's input
     dims: tuple[int | None, int]  # its query dimension, if there is exactly one, and its key's
+
+    def changed(self, change: Callable[[Attention], Attention]) -> "Map":
+        return replace(self, spec=change(self.spec), without_dropout=change(self.without_dropout))
 
     @property
     def inputs(self) -> list[Node]:

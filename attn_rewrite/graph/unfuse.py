@@ -19,19 +19,18 @@ from attn_rewrite.graph.splice import splice
 def unfuse_quadratic_calls(graph: Graph, mode: internals.FakeTensorMode) -> None:
     learning = Effects(graph).needs_grad
     for node in list(graph.nodes):
+        if not all(nodes.is_plain(x) for x in node.all_input_nodes if nodes.is_tensor(x)):
+            continue
         if nodes.name(node) == "transformer_encoder_layer_fwd":
             _replace(node, _encoder_layer, mode)
-        elif nodes.name(node) == "scaled_dot_product_attention":
-            with mode:
-                if not _takes_math_path(node, learning):
-                    continue
+        elif nodes.name(node) == "scaled_dot_product_attention" and _takes_math_path(
+            node, learning
+        ):
             _replace(node, _math_attention, mode, dtype=nodes.dtype(node))
 
 
 def _replace(node: Node, function: Callable[..., Tensor], mode: Any, **extra: Any) -> None:
     inputs = node.all_input_nodes
-    if not all(nodes.is_plain(x) for x in inputs if nodes.is_tensor(x)):
-        return
 
     def call(*values: Any) -> Tensor:
         args = torch.fx.map_arg(nodes.arguments(node), dict(zip(inputs, values, strict=True)).get)
@@ -43,14 +42,19 @@ def _replace(node: Node, function: Callable[..., Tensor], mode: Any, **extra: An
 
 
 def _takes_math_path(node: Node, learning: set[Node]) -> bool:
+    """Ask PyTorch, which answers only for real tensors. One row, repeated, is enough of each."""
+
     def example(x: Node) -> Any:
         fake = nodes.value(x)
-        if isinstance(fake, Tensor) and fake.is_floating_point():
-            return fake.detach().to(nodes.dtype(node)).requires_grad_(x in learning)
-        return fake
+        if not isinstance(fake, Tensor):
+            return 1.0  # a symbolic scale
+        shape, dtype = nodes.example_shape(x), nodes.dtype(node if fake.is_floating_point() else x)
+        step = 1 if not shape or internals.hint(fake.stride(-1)) == 1 else 2
+        row = torch.empty(step * math.prod(shape[-1:]), dtype=dtype, device=fake.device)[::step]
+        return (row.expand(shape) if shape else row[0]).requires_grad_(x in learning)
 
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
-    with torch.set_grad_enabled(nodes.modes(node).grad):
+    with internals.real_tensors(), torch.set_grad_enabled(nodes.modes(node).grad):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
         return internals.sdpa_backend(*args, **kwargs) == int(SDPBackend.MATH)
 
 

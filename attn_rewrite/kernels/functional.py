@@ -166,7 +166,7 @@ def _spec(
             row = call("mul", row, cast(expr.size(n), torch.int64))
             row = call("add", row, cast(axis, torch.int64))
         weight = dropout(weight, dropout_p, seed, row, cast(KEY, torch.int64))
-    return Attention(score, weight, empty_rows_zero=True)
+    return Attention(score, weight, empty_rows_zero=True, scan=mask is not None)
 
 
 def _check(

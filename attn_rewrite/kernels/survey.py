@@ -3,7 +3,7 @@
 It guides the choice of kernel and the report. Results never depend on it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,7 +12,8 @@ from attn_rewrite.kernels.tiled.evaluate import Evaluator
 from attn_rewrite.kernels.tiled.tile import Tile, runs
 from attn_rewrite.kernels.triton.band import far_diagonals
 from attn_rewrite.spec.algebra import all_of
-from attn_rewrite.spec.expr import TRUE
+from attn_rewrite.spec.attention import Attention
+from attn_rewrite.spec.expr import TRUE, walk
 
 STRIPES, STRIPE_ROWS = 32, 16
 SCATTERED = 0.25  # at most this share of the keys between a row's first and last are visible
@@ -26,6 +27,17 @@ class Pattern:
     scattered: bool = False
     diagonals: tuple[int, ...] = ()  # for Attention.diagonals
     empty_rows: bool = False
+
+    def hinted(self, spec: Attention) -> Attention:
+        """`spec` with what was seen of its stored mask."""
+        stored = spec.visibility.by_pair
+        if stored is TRUE:
+            return spec
+        # Floats in which nothing is hidden are a bias, and will be one on later calls too.
+        is_bias = self.density == 1 and all(
+            x.dtype.is_floating_point for x in walk(stored) if x.op == "load"
+        )
+        return replace(spec, diagonals=self.diagonals, scan=not is_bias)
 
     def __str__(self) -> str:
         shape = ["causal"] * self.causal + ["scattered"] * self.scattered

@@ -83,18 +83,12 @@ def _steps(site: Site, map_: Map) -> list[str]:
     spec = map_.spec
     visibility = spec.visibility
     words = [word for part in walk(spec.score) if part.live and (word := _word(part))]
-    hides = [visibility.by_age, visibility.by_pair]
-    if visibility.by_key is not TRUE or any(x is not TRUE for x in hides):
-        words = [word for word in words if word != "mask"]
-    words += ["mask"] * any(x is not TRUE for x in hides) + ["padding"] * (
-        visibility.by_key is not TRUE
-    )
+    if visibility.by_key is not TRUE:
+        words = [*(word for word in words if word != "mask"), "padding"]
     words += ["sink"] * (map_.sink is not None) + ["dropout"] * (spec != map_.without_dropout)
     words += ["gated weights"] * bool(map_.without_dropout.weight.ops - {"weight", "cast"})
     words += ["shared keys"] * (map_.k.merged[:-2] != map_.q.merged[:-2])
-    stored = [
-        node for node, _ in map_.operands if node.op != "placeholder" and _is_quadratic(node, map_)
-    ]
+    stored = [node for node, _ in map_.operands if _is_quadratic(node, map_)]
     return words + ["stored bias"] * bool(stored)
 
 
@@ -113,7 +107,9 @@ def _word(part: Expr) -> str | None:
 def _is_quadratic(node: Node, map_: Map) -> bool:
     number = [x for x, _ in map_.operands].index(node)
     loads = [x for x in walk(map_.spec.score) if x.op == "load" and x.number == number]
-    copied = not any(storages(node) & storages(x) for x in node.all_input_nodes)
+    while node.all_input_nodes and storages(node) & storages(node.all_input_nodes[0]):
+        node = node.all_input_nodes[0]
+    copied = node.op == "call_function"
     return copied and any(
         {a.number for a in x.args if a.op == "axis"} >= {QUERY_AXIS, KEY_AXIS} for x in loads
     )

@@ -125,6 +125,8 @@ def _identity(expr: Expr) -> Expr | None:
             return x  # x + 0
         case ("mul" | "div", (x, Expr("const", value=1))) | ("mul", (Expr("const", value=1), x)):
             return x  # x * 1
+        case "mul", (_, Expr("const", value=0) as zero) if not expr.dtype.is_floating_point:
+            return zero  # a float could be NaN
         case "mul", (Expr("const") as c, x):
             return call("mul", x, c)  # constants go on the right
         case "div", (x, Expr("const") as c) if x.live and 1e-30 < abs(c.constant or 0) < 1e30:
@@ -138,6 +140,11 @@ def _identity(expr: Expr) -> Expr | None:
             return x  # rounding twice is rounding once
         case "cast", (Expr("cast", torch.int64, (x,)),) if x.dtype == torch.int32:
             return cast(x, expr.dtype)  # widening on the way loses nothing
+        case ("le", (Expr("const", value=0), Expr("axis"))) | (
+            "lt",
+            (Expr("axis"), Expr("const", value=0)),
+        ):
+            return TRUE if expr.op == "le" else FALSE  # positions start at 0
         case "detach", (x,) if not x.live and "load" not in x.ops:
             return x  # there is no gradient to stop
     return None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import torch
 
-from attn_rewrite.spec.expr import Expr, dtype_name, node, walk
-from attn_rewrite.spec.visibility import Visibility
+from attn_rewrite.spec.expr import TRUE, Expr, dtype_name, node, walk
+from attn_rewrite.spec.visibility import SCORE_LIMIT, Visibility
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,13 @@ class Attention:
     # Ages at which a stored mask was seen to be visible far from its dense part. Only a hint:
     # kernels read the mask on every call, and are right whatever it then holds.
     diagonals: tuple[int, ...] = ()
+    scan: bool = True  # whether stored [query, key] tensors are worth searching for hidden pairs
+    largest_product: float = SCORE_LIMIT  # of a query and a key; less where they are float16
 
     @cached_property
     def visibility(self) -> Visibility:
-        return Visibility.of(self.score)
+        visibility = Visibility.of(self.score, self.largest_product)
+        return visibility if self.scan else replace(visibility, by_pair=TRUE)
 
     @cached_property
     def literal(self) -> str:
@@ -36,18 +39,17 @@ class Attention:
         order = {expr: n for n, expr in enumerate(walk(self.score, self.weight))}
         nodes = [(e.op, dtype_name(e.dtype), e.value, *map(order.get, e.args)) for e in order]
         roots = order[self.score], order[self.weight]
-        return json.dumps(
-            [nodes, roots, self.empty_rows_zero, self.diagonals], separators=(",", ":")
-        )
+        rest = self.empty_rows_zero, self.diagonals, self.scan, self.largest_product
+        return json.dumps([nodes, roots, *rest], separators=(",", ":"))
 
     @staticmethod
     @lru_cache(1024)
     def parse(literal: str) -> Attention:
-        rows, (score, weight), empty_rows_zero, diagonals = json.loads(literal)
+        rows, (score, weight), empty_rows_zero, diagonals, *rest = json.loads(literal)
         nodes: list[Expr] = []
         for op, dtype, value, *args in rows:
             nodes.append(node(op, getattr(torch, dtype), *(nodes[n] for n in args), value=value))
-        return Attention(nodes[score], nodes[weight], empty_rows_zero, tuple(diagonals))
+        return Attention(nodes[score], nodes[weight], empty_rows_zero, tuple(diagonals), *rest)
 
 
 def scale_of(score: Expr) -> float | None:

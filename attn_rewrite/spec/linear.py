@@ -28,9 +28,12 @@ def share(weights: Expr, softmax: Expr) -> Expr | None:
             return (part := share(x, softmax)) and call("neg", part)
         case "cast", (x,) if x.dtype.is_floating_point and weights.dtype.is_floating_point:
             return (part := share(x, softmax)) and cast(part, weights.dtype)
-        case "where", (condition, a, b) if not condition.live or _is_nan(condition, softmax):
+        case "where", (condition, a, b):
             left, right = share(a, softmax), share(b, softmax)
-            return (left or right) and call("where", condition, left or 0, right or 0)
+            if not (left or right):
+                return None
+            if not condition.live or _is_nan(condition, softmax):
+                return call("where", condition, left or 0, right or 0)
     raise NotLinearError
 
 

@@ -6,7 +6,9 @@ exceeds STARVED, because exp(HIDDEN - STARVED) is 0 even in float64. Any other r
 and kernels redo it over all keys.
 """
 
+import math
 from dataclasses import dataclass
+from functools import partial
 
 from attn_rewrite.spec.algebra import all_of, assuming, call, conjuncts
 from attn_rewrite.spec.expr import FALSE, KEY_AXIS, QUERY_AXIS, Expr
@@ -26,9 +28,9 @@ class Visibility:
     interior: Expr  # the score where `by_age` holds
 
     @classmethod
-    def of(cls, score: Expr) -> "Visibility":
+    def of(cls, score: Expr, product: float = SCORE_LIMIT) -> "Visibility":
         by_age, by_key, by_pair = [], [], []
-        for condition in conjuncts(call("not", at_most(score, HIDDEN))):
+        for condition in conjuncts(call("not", at_most(score, HIDDEN, product))):
             if KEY_AXIS not in condition.axes:
                 continue  # hides whole rows, which are starved anyway
             if condition.ops.isdisjoint({"axis", "load"}):
@@ -41,27 +43,44 @@ class Visibility:
         return cls(ages, all_of(*by_key), all_of(*by_pair), assuming(score, ages))
 
 
-def at_most(x: Expr, limit: float) -> Expr:
-    """A condition, free of the scores, under which `x <= limit`. The limit is negative."""
+def at_most(x: Expr, limit: float, product: float = SCORE_LIMIT) -> Expr:
+    """A condition, free of the scores, under which `x <= limit`. The limit is negative.
+
+    No query and key have a product beyond `product`.
+    """
+    low = partial(at_most, product=product)
     match x.op, x.args:
         case "const", _:
             return call("le", x, limit)
         case "where", (c, a, b):
-            low_a, low_b = at_most(a, limit), at_most(b, limit)
+            low_a, low_b = low(a, limit), low(b, limit)
             return call("and", low_a, low_b) if c.live else call("where", c, low_a, low_b)
-        case "add", (a, b):  # the other term is at most SCORE_LIMIT
-            return call("or", at_most(a, limit - SCORE_LIMIT), at_most(b, limit - SCORE_LIMIT))
+        case "add", (a, b):
+            room_a, room_b = (limit - min(_largest(y, product), SCORE_LIMIT) for y in (b, a))
+            return call("or", low(a, room_a), low(b, room_b))
         case "sub", (a, b) if not b.live:
-            return at_most(call("add", a, call("neg", b)), limit)
+            return low(call("add", a, call("neg", b)), limit)
         case "mul", (a, Expr("const") as c) if x.live and 0 < (c.constant or 0) < SCORE_LIMIT:
-            return at_most(a, limit / (c.constant or 1))
+            return low(a, limit / (c.constant or 1))
         case "maximum", (a, b):
-            return call("and", at_most(a, limit), at_most(b, limit))
+            return call("and", low(a, limit), low(b, limit))
         case "minimum", (a, b):
-            return call("or", at_most(a, limit), at_most(b, limit))
+            return call("or", low(a, limit), low(b, limit))
         case "round" | "cast" | "detach", (a,) if a.dtype.is_floating_point:
-            return at_most(a, limit * 1.01)  # rounding moves a value by under 1%
+            return low(a, limit * 1.01)  # rounding moves a value by under 1%
     return call("le", x, limit) if not x.live and _may_be_a_mask(x) else FALSE
+
+
+def _largest(x: Expr, product: float) -> float:
+    """A bound on the magnitude of `x`."""
+    match x.op, x.args:
+        case "score", _:
+            return product if product < SCORE_LIMIT else math.inf
+        case "tanh" | "sigmoid", _:
+            return 1.0
+        case "mul", (a, Expr("const") as c) if c.constant:
+            return _largest(a, product) * abs(c.constant)
+    return math.inf
 
 
 def _may_be_a_mask(x: Expr) -> bool:

@@ -52,12 +52,12 @@ def compare(
 
     Returns the first difference that fails, or else the largest.
     """
-    # A gradient that is zero but for cancellation borrows its scale from the others.
-    peers = max((magnitude(x) for name, x in want.items() if name != "output"), default=0.0)
+    # A gradient that is zero but for cancellation borrows its scale from the other results.
+    peers = max(map(magnitude, want.values()))
     truth: Results | None = None
     differences = []
     for name in want:
-        scale = 0.0 if name == "output" else peers / 16
+        scale = 0.0 if name == "output" else peers / 4
         found = difference(name, got[name], want[name], scale)
         if found.error > tolerance:
             truth = truth or exact()

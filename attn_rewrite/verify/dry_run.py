@@ -32,7 +32,7 @@ def dry_run(
     alone = _Alone() if _distributed() else contextlib.nullcontext()
     with torch.no_grad(), torch.random.fork_rng(devices), alone:
         for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            machine.env[node] = x
+            machine.env[node] = internals.hint(x) if isinstance(x, torch.SymInt) else x
         for node in order:
             if node in stops:
                 machine.env[node] = visit(node, machine.env)

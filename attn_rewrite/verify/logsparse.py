@@ -39,7 +39,7 @@ class Restriction:
             positions += rows.start if rows and rows.dim == dim else 0
             return positions.view(-1, *[1] * (scores.dim() - 1 - dim))
 
-        key = along(key_dim) - (map_.sink is not None and _sink_leads(map_))
+        key = along(key_dim) - int(map_.sink is not None and _sink_leads(map_))
         query = keys - queries + (0 if query_dim is None else along(query_dim))
         distance = (query - key).abs()
         window = keys.bit_length() - 1 if self.window is None else self.window

@@ -31,12 +31,16 @@ _ELEMENTWISE = RULES.keys() | CONVERSIONS | {"nan_to_num", "dropout", "getitem",
 
 
 class Window(NamedTuple):
+    """A run along `dim`, or the same run in each of its equal `blocks`."""
+
     dim: int
     start: int
     length: int
+    blocks: int = 1
 
     def of(self, x: Tensor) -> Tensor:
-        return x.narrow(*self)
+        blocks = x.unflatten(self.dim, (self.blocks, -1))
+        return blocks.narrow(self.dim + 1, self.start, self.length).flatten(self.dim, self.dim + 1)
 
 
 class TooLargeError(Exception):
@@ -59,7 +63,7 @@ class Replay:
         self._done: dict[tuple[Node, Window | None], Any] = {}
 
     def __call__(self, node: Node, window: Window | None = None) -> Any:
-        if window and window.length == self._shape(node)[window.dim]:
+        if window and window.blocks * window.length == self._shape(node)[window.dim]:
             window = None
         if node in self.values:
             return window.of(self.values[node]) if window else self.values[node]
@@ -81,7 +85,7 @@ class Replay:
             raise TooLargeError(nodes.described(node))
         return self._call(node, self)
 
-    def _call(self, node: Node, argument: Callable[[Node], Any], **changes: Any) -> Any:
+    def _call(self, node: Node, argument: Callable[[Node], Any], /, **changes: Any) -> Any:
         op = name(node)
         if internals.schema(node.target) is None:
             return node.target(*map_arg(node.args, argument), **map_arg(node.kwargs, argument))  # type: ignore[operator]
@@ -104,7 +108,7 @@ class Replay:
 
     def _part(self, node: Node, window: Window) -> Any:
         op, shape, dim = name(node), self._shape(node), window.dim
-        part = [*shape[:dim], window.length, *shape[dim + 1 :]]
+        part = [*shape[:dim], window.blocks * window.length, *shape[dim + 1 :]]
         x = node.all_input_nodes[0] if node.all_input_nodes else node
         args = nodes.arguments(node) if internals.schema(node.target) else {}
 
@@ -118,8 +122,8 @@ class Replay:
         if op in views.RESHAPES:
             if found := _before_reshape(window, shape, self._shape(x)):
                 covering, offset = found
-                flat = self(x, covering).reshape(math.prod(shape[:dim]), -1)
-                return flat.narrow(1, offset, math.prod(part[dim:])).reshape(part)
+                flat = self(x, covering).reshape(math.prod(shape[:dim]) * window.blocks, -1)
+                return flat.narrow(1, offset, math.prod(part[dim:]) // window.blocks).reshape(part)
         elif op in views.EXPANDS:
             return aligned(x).expand(part)
         elif op in views.PERMUTATIONS:
@@ -134,7 +138,7 @@ class Replay:
             )
         elif op == "empty":
             return torch.empty(part, dtype=nodes.dtype(node), device=nodes.value(node).device)
-        elif op in ("tril", "triu"):
+        elif op in ("tril", "triu") and window.blocks == 1:
             shift = {len(shape) - 2: window.start, len(shape) - 1: -window.start}.get(dim, 0)
             return self._call(node, aligned, diagonal=map_arg(args["diagonal"], self) + shift)
         elif op in ("slice", "narrow", "select"):
@@ -142,7 +146,7 @@ class Replay:
             if op == "select" or along != dim:
                 behind = window._replace(dim=dim + (op == "select" and along <= dim))
                 return self._call(node, lambda arg: self(arg, behind if arg is x else None))
-            if args.get("step", 1) == 1:
+            if args.get("step", 1) == 1 and window.blocks == 1:
                 start = slice(map_arg(args["start"], self), None).indices(self._shape(x)[dim])[0]
                 return self(x, window._replace(start=window.start + start))
         elif op == "repeat":
@@ -198,12 +202,13 @@ class Replay:
 
 def _before_reshape(window: Window, new: list[int], old: list[int]) -> tuple[Window, int] | None:
     """The window of the input that covers this one, and where this one starts within it."""
-    outer, inner = math.prod(new[: window.dim]), math.prod(new[window.dim + 1 :])
+    outer, inner = math.prod(new[: window.dim]) * window.blocks, math.prod(new[window.dim + 1 :])
     for dim, size in enumerate(old):
-        if size != 1 and math.prod(old[:dim]) == outer:
+        blocks, ragged = divmod(outer, math.prod(old[:dim]))
+        if 0 < blocks < size and not ragged and size % blocks == 0:
             step = math.prod(old[dim + 1 :])
             start, offset = divmod(window.start * inner, step)
-            return Window(dim, start, -(-(offset + window.length * inner) // step)), offset
+            return Window(dim, start, -(-(offset + window.length * inner) // step), blocks), offset
     return None
 
 

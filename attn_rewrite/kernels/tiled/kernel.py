@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from attn_rewrite import internals
 from attn_rewrite.kernels.problem import Gradients, Problem, spread, summed
 from attn_rewrite.kernels.tiled.evaluate import Evaluator
 from attn_rewrite.kernels.tiled.plan import Plan
@@ -53,21 +54,20 @@ def backward(
                 sweep.values.accumulate(leaf, sweep.values(formula), totals[leaf.number])
             else:
                 result = sweep.values(formula).to(sweep.dtype)
-        return torch.zeros_like(gradient) if result is None else result
+        return torch.zeros_like(gradient, dtype=sweep.dtype) if result is None else result
 
     for tile, q, k, (p, p_sink) in sweep:
         v = sweep.keys_of(sweep.v, tile)
-        do = tile.rows_of(grad_out).to(sweep.dtype)
-        delta = (do * tile.rows_of(out)).sum(-1, keepdim=True)  # = sum of p * dp over a row
-        do = _like(do, v)
+        do = _like(tile.rows_of(grad_out).to(sweep.dtype), v)
         sweep.add_to_keys(dv, tile, _like(sweep.weights(), v).mT, do)
         dp = through(problem.spec.weight, torch.bmm(do, v.mT).view(tile.shape))
-        ds = _like(through(sweep.score, dp.sub_(delta).mul_(p)), k)
+        if dsink is not None:  # the sink has no value, so its own dp is 0
+            tile.rows_of(dsink).copy_(-p_sink[..., 0] * (p * dp).sum(-1))
+        ds = internals.softmax_backward(dp.to(p.dtype), p, -1, p.dtype)  # p * (dp - sum(p * dp))
+        ds = _like(through(sweep.score, ds), k)
         rows = tile.rows_of(dq)
         torch.mul(torch.bmm(ds, k).view(rows.shape), sweep.scale, out=rows)
         sweep.add_to_keys(dk, tile, ds.mT, q)
-        if dsink is not None:
-            tile.rows_of(dsink).copy_(-(p_sink * delta)[..., 0])
     return Gradients(dq, summed(dk, problem.k), summed(dv, problem.v), dsink, totals)
 
 

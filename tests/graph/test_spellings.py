@@ -1,0 +1,313 @@
+"""Each spelling is fused and right; each near miss is declined, for its reason, and right."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support import ages, assert_declined, assert_fused, leaf, plain, qkv
+
+N = 37
+INF = math.inf
+
+
+def future(n=N):
+    return torch.ones(n, n, dtype=torch.bool).triu(1)
+
+
+def left_padded():
+    hidden = future().repeat(2, 1, 1, 1)
+    hidden[1, ..., :5] = True  # so the first five rows of sample 1 see nothing
+    return hidden
+
+
+def with_scores(step):
+    return lambda q, k, v, *rest: step(q @ k.mT / 3, *rest).softmax(-1) @ v
+
+
+def with_weights(step):
+    return lambda q, k, v, *rest: step((q @ k.mT / 3).softmax(-1), *rest) @ v
+
+
+@pytest.mark.parametrize("fill", [-INF, -1e9, -1e4, -2.0, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("added", [False, True])
+def test_rows_with_every_key_hidden_keep_eagers_answer(fill, added):
+    def hide(s, hidden):
+        return s + torch.where(hidden, fill, 0.0) if added else s.masked_fill(hidden, fill)
+
+    # Adding -1e4 in float32 keeps three decimals of a score, on either side.
+    tolerance = 2e-3 if added and fill == -1e4 else None
+    assert_fused(with_scores(hide), *qkv(), left_padded(), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("n", [3, N])
+def test_nan_query_gives_a_nan_row(n):
+    q, k, v = (x.detach() for x in qkv(n))
+    q[0, 1, 2] = math.nan
+    assert_fused(plain, q, k, v)
+
+
+def test_overwriting_erases_a_nan_key():
+    q, k, v = (x.detach() for x in qkv())
+    k[..., -3:, :] = math.nan
+    step = with_scores(lambda s, hidden: s.masked_fill(hidden, -INF))
+    assert_fused(step, q, k, v.requires_grad_(), torch.arange(N) >= N - 3)
+
+
+def test_zeroing_the_weights_clears_empty_rows():
+    def attention(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, -INF).softmax(-1).masked_fill(hidden, 0) @ v
+
+    assert_fused(attention, *qkv(), left_padded())
+
+
+def test_exp_without_a_maximum_fails_as_eager_does():
+    def attention(q, k, v, bias):
+        e = (q @ k.mT + bias).exp()
+        return e / e.sum(-1, keepdim=True) @ v
+
+    bias = torch.zeros(N, 1)
+    bias[3], bias[5] = 200, -200
+    assert_fused(attention, *(x.detach() for x in qkv()), bias)
+
+
+def test_exp_of_scores_less_their_logsumexp():
+    def attention(q, k, v):
+        s = q @ k.mT
+        return (s - s.logsumexp(-1, keepdim=True)).exp() @ v
+
+    assert_fused(attention, *qkv())
+
+
+def test_softmax_in_place():
+    def attention(q, k, v):
+        s = q @ k.mT
+        s -= s.amax(-1, keepdim=True)
+        s.exp_()
+        s /= s.sum(-1, keepdim=True)
+        return s @ v
+
+    assert_fused(attention, *(x.detach() for x in qkv()))
+
+
+@pytest.mark.parametrize("batch", [(), (5,), (2, 1, 3, 2)])
+def test_any_number_of_batch_axes(batch):
+    assert_fused(plain, *qkv(batch=batch))
+
+
+def test_a_mask_that_adds_an_axis_is_kept_and_reported():
+    step = with_scores(lambda s, hidden: s.masked_fill(hidden[:, None, None], -1e9))
+    site = assert_fused(step, *qkv(), torch.rand(2, N, N) > 0.7)
+    assert f"to [2, 2, 3, {N}, {N}]" in site.findings[0]
+
+
+def test_a_fill_beyond_float16_is_reported():
+    step = with_scores(lambda s, hidden: s + hidden.half() * -1e9)
+    site = assert_fused(step, *qkv(dtype=torch.float16), future())
+    assert any("overflows float16" in finding for finding in site.findings)
+
+
+def test_keys_on_a_grid():
+    def attention(q, k, v):
+        s = torch.einsum("bchw,bcyx->bhwyx", q, k)
+        return torch.einsum("bhwyx,bcyx->bchw", s.flatten(3).softmax(-1).view_as(s), v)
+
+    assert_fused(attention, *(leaf(2, 4, 5, 6) for _ in "qkv"))
+
+
+def test_grouped_einsum_shares_keys():
+    def attention(q, k, v):
+        weights = torch.einsum("bhgqd,bhkd->bhgqk", q, k).softmax(-1)
+        return torch.einsum("bhgqk,bhkd->bhgqd", weights, v)
+
+    site = assert_fused(attention, leaf(2, 2, 3, N, 8), leaf(2, 2, N, 8), leaf(2, 2, N, 8))
+    assert "shared keys" in site.recognised
+
+
+def test_repeated_heads_are_read_in_place():
+    def attention(q, k, v):
+        return plain(q, *(x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2) for x in (k, v)))
+
+    site = assert_fused(attention, leaf(2, 6, N, 8), leaf(2, 2, N, 8), leaf(2, 2, N, 8))
+    assert "shared keys" in site.recognised
+
+
+def test_one_softmax_over_two_sets_of_values():
+    def attention(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights @ k
+
+    assert_fused(attention, *qkv(), sites=2)
+
+
+def test_float32_scores_with_bfloat16_values():
+    def attention(q, k, v):
+        return (q.float() @ k.float().mT).softmax(-1).to(v.dtype) @ v
+
+    assert_fused(attention, *qkv(dtype=torch.bfloat16))
+
+
+def test_a_narrowing_cast_is_part_of_the_result():
+    def attention(q, k, v):
+        slope = (torch.arange(N) * 7.3).bfloat16()
+        return (q @ k.mT + (ages(N) * 7.3).bfloat16() + slope).softmax(-1) @ v
+
+    assert_fused(attention, *qkv())
+
+
+def test_a_bias_made_without_gradients_gets_none():
+    def biased(s, table):
+        with torch.no_grad():
+            bias = table[ages(N).abs()] * 2
+        return s + bias + table[0]
+
+    assert_fused(with_scores(biased), *qkv(), leaf(N))
+
+
+def test_a_mask_written_through_a_view():
+    def hide(s, hidden):
+        mask = hidden.clone()
+        mask[:, :2] = False
+        return s.masked_fill(mask, -INF)
+
+    assert_fused(with_scores(hide), *qkv(), future())
+
+
+def test_a_bias_changed_in_place_on_the_way_in():
+    assert_fused(with_scores(lambda s, bias: s + bias.mul_(2)), *qkv(), torch.randn(N, N))
+
+
+@pytest.mark.parametrize(("step", "recognised"), [(1, "causal, 50% dense"), (2, None)])
+def test_a_mask_filled_in_a_loop_is_folded(step, recognised):
+    def hide(s):
+        mask = torch.ones(101, 101, dtype=torch.bool)
+        for i in range(101):
+            mask[i, : i + 1 : step] = False
+        return s.masked_fill(mask[None, None].expand_as(s), -1e9)
+
+    site = assert_fused(with_scores(hide), *qkv(101))
+    assert site.kernel == ("sdpa" if recognised else "tiled")
+    assert recognised in (None, site.recognised[-1])
+
+
+def test_a_random_mask_filled_in_a_loop_is_drawn_on_every_call():
+    def hide(s):
+        mask = torch.rand(N, N) < 0.5
+        for i in range(8):
+            mask[i, i] = False
+        return s.masked_fill(mask, -1e9)
+
+    compiled = torch.compile(
+        with_scores(hide), backend="attn_rewrite", options={"compiler": "aot_eager", "strict": True}
+    )
+    args = qkv()
+    assert not torch.equal(compiled(*args), compiled(*args))
+
+
+def overwrites_the_keys(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    k.mul_(2)
+    return weights @ v
+
+
+def returns_the_weights(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def breaks_midway(q, k, v):
+    scores = q @ k.mT
+    torch._dynamo.graph_break()
+    return scores.softmax(-1) @ v
+
+
+NEAR_MISSES = {
+    "over queries": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "wrong-axis"),
+    "over heads": (lambda q, k, v: (q @ k.mT).softmax(1) @ v, "wrong-axis"),
+    "cumulative scores": (with_scores(lambda s: s.cumsum(-1)), "not-pointwise"),
+    "mixed heads": (with_weights(lambda p: p.roll(1, 1)), "not-pointwise"),
+    "squared weights": (with_weights(lambda p: p * p), "not-linear"),
+    "smoothed weights": (with_weights(lambda p: p + 0.01), "not-linear"),
+    "returned weights": (returns_the_weights, "weights-escape"),
+    "overwritten keys": (overwrites_the_keys, "input-overwritten"),
+    "graph break": (breaks_midway, "graph-break"),
+    "vmap": (torch.vmap(plain), "inside-transform"),
+}
+
+
+@pytest.mark.parametrize(("function", "code"), NEAR_MISSES.values(), ids=NEAR_MISSES)
+def test_near_miss(function, code):
+    q, k, v = qkv()
+    assert_declined(function, q.detach(), k.detach(), v, code=code)
+
+
+def test_returned_weights_are_priced():
+    site = assert_declined(returns_the_weights, *qkv(256), code="weights-escape")
+    assert "would save 3.0 MB" in site.findings[0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.Sequential(nn.Linear(8, 5), nn.Softmax(-1)),
+        lambda x: (x @ x.new_ones(8, 5)).softmax(-1),
+        lambda x: x.softmax(-1) * x,
+    ],
+    ids=["classifier", "matmul classifier", "gate"],
+)
+def test_other_softmaxes_are_not_reported(model):
+    assert_fused(model, leaf(2, 6, 8), sites=0, strict=True)
+
+
+class Attend(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x, **masks):
+        return self.attention(x, x, x, **masks)[0]
+
+
+def test_multihead_attention_with_its_weights_unused():
+    attend = Attend()
+    padding = torch.arange(N) >= torch.tensor([[N], [9]])
+    site = assert_fused(
+        lambda x: attend(x, key_padding_mask=padding, attn_mask=future()), leaf(2, N, 16)
+    )
+    assert site.module == "attention"
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("masks", [(), ("padding",), ("causal",), ("padding", "causal")])
+@torch.no_grad()
+def test_encoder_layer_fast_path(norm_first, masks):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        16, 2, 32, 0.1, activation, batch_first=True, norm_first=norm_first
+    )
+    causal = future() if "causal" in masks else None
+    padding = torch.arange(N) >= torch.tensor([[N], [9]]) if "padding" in masks else None
+    assert_fused(layer.eval(), torch.randn(2, N, 16), causal, padding)
+
+
+def sdpa(q, k, v, mask=None):
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        lambda: (*qkv()[:2], leaf(2, 3, N, 5), ~left_padded()),
+        lambda: (*qkv(), leaf(1, 3, N, N)),
+        lambda: qkv(batch=(2, 2, 2)),
+    ],
+    ids=["value width and empty rows", "learned bias", "five axes"],
+)
+def test_sdpa_on_its_math_path(args):
+    assert_fused(sdpa, *args())
+
+
+def test_sdpa_that_already_fuses_is_left_alone():
+    assert_fused(sdpa, *qkv(), ~future(), sites=0)

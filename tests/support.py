@@ -1,0 +1,117 @@
+"""Running a function through the backend, beside eager."""
+
+import copy
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import attn_rewrite
+
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def qkv(n=37, keys=None, batch=(2, 3), width=8, dtype=torch.float32):
+    return tuple(leaf(*batch, m, width, dtype=dtype) for m in (n, keys or n, keys or n))
+
+
+def ages(n, keys=None):
+    return torch.arange(n)[:, None] - torch.arange(keys or n)
+
+
+def plain(q, k, v):
+    return (q @ k.mT / 3).softmax(-1) @ v
+
+
+class Compiled:
+    """A compiled function that knows which sites the backend met on its behalf."""
+
+    def __init__(self, function, *, dynamic=None, fullgraph=False, mode=None, **options):
+        options = None if mode else {"compiler": "aot_eager", **options}
+        self.function = function
+        self.call = torch.compile(
+            function,
+            backend="attn_rewrite",
+            dynamic=dynamic,
+            fullgraph=fullgraph,
+            mode=mode,
+            options=options,
+        )
+        self.sites = []
+
+    def __call__(self, *args, **kwargs):
+        before = len(attn_rewrite.compiled_report().sites)
+        try:
+            return self.call(*args, **kwargs)
+        finally:
+            self.sites += attn_rewrite.compiled_report().sites[before:]
+
+    def matches_eager(self, *args, tolerance=None):
+        """Outputs, strides, gradients, and the arguments afterwards."""
+        got = run(self, self.function, args)
+        want = run(self.function, self.function, args)
+        dtypes = [x.dtype for x in (*want[0], *tree_leaves(args)) if torch.is_tensor(x)]
+        tolerance = tolerance or max(TOLERANCE.get(dtype, 0) for dtype in dtypes)
+        for a, b in zip(got[0], want[0], strict=True):
+            assert_close(a, b, tolerance)
+            assert layout(a) == layout(b)
+        scale = max((magnitude(grad) for grad in want[1]), default=0) / 30
+        for a, b in zip(got[1], want[1], strict=True):
+            assert_close(a.where(b.isfinite(), b), b, tolerance, scale)
+        for a, b in zip(got[2], want[2], strict=True):
+            assert_close(a, b, tolerance)
+        return self
+
+
+def run(call, function, args):
+    args = tree_map_only(torch.Tensor, copy.deepcopy, args)
+    outputs = [x for x in tree_leaves(call(*args)) if torch.is_tensor(x)]
+    tensors = [x for x in tree_leaves(args) if torch.is_tensor(x)]
+    parameters = function.parameters() if isinstance(function, torch.nn.Module) else ()
+    sources = [x for x in (*tensors, *parameters) if x.requires_grad]
+    roots = [x for x in outputs if x.requires_grad]
+    if not (roots and sources):
+        return outputs, [], tensors
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
+    return outputs, torch.autograd.grad(roots, sources, cotangents, materialize_grads=True), tensors
+
+
+def layout(x):
+    return [
+        stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1 and x.numel()
+    ]
+
+
+def magnitude(x):
+    return x.detach().float().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
+
+
+def assert_close(got, want, tolerance, scale=0):
+    atol = tolerance * max(magnitude(want), scale)
+    torch.testing.assert_close(got, want, rtol=0, atol=atol, equal_nan=True)
+
+
+def assert_fused(function, *args, sites=1, tolerance=None, **options):
+    compiled = Compiled(function, **options).matches_eager(*args, tolerance=tolerance)
+    outcomes = [(site.rewritten, site.reason) for site in compiled.sites]
+    assert outcomes == [(True, None)] * sites, outcomes
+    assert all(site.verified for site in compiled.sites) or options.get("verify") is False
+    return compiled.sites[0] if sites else None
+
+
+def assert_declined(function, *args, code, **options):
+    (site,) = Compiled(function, **options).matches_eager(*args).sites
+    assert (site.rewritten, site.code) == (False, code), site.reason
+    assert site.line
+    return site
+
+
+def largest_allocation(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = profile.profiler.kineto_results.events()
+    return max(event.nbytes() for event in events if event.name() == "[memory]")
