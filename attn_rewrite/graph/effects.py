@@ -57,6 +57,9 @@ class Effects:
         writes = (self.writes.get(storage, []) for storage in storages(node))
         return any(bisect_right(w, first) < bisect_right(w, last - 1) for w in writes)
 
+    def is_written(self, node: Node) -> bool:
+        return not storages(node).isdisjoint(self.writes)
+
     def live(self, inputs: Inputs, roots: Iterable[Node] | None = None) -> set[Node]:
         """The nodes that must run if those in `inputs` take the inputs given there.
 

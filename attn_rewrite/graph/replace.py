@@ -24,14 +24,15 @@ def replace(
         output: [*fusion.site.inputs, *(symbols[s] for s in symbols_of(fusion.site))]
         for output, fusion in fused.items()
     }
-    live = Effects(module.graph).live(inputs)
+    effects = Effects(module.graph)
+    live = effects.live(inputs)
     graph = Graph()
     graph.set_codegen(internals.codegen(module.graph))
     copies: dict[Node, Node] = {}
     for node in filter(live.__contains__, module.graph.nodes):
         if node in fused:
             args = [copies[x] for x in inputs[node]]
-            copies[node] = splice(graph, _positional(fused[node]), args, node, mode)
+            copies[node] = splice(graph, _positional(fused[node], effects), args, node, mode)
         else:
             copies[node] = graph.node_copy(node, copies.__getitem__)
             internals.copy_source(node, copies[node])
@@ -46,12 +47,18 @@ def replace(
     return result
 
 
-def _positional(fusion: Fusion) -> Any:
+def _positional(fusion: Fusion, effects: Effects) -> Any:
     tensors, symbols = fusion.site.inputs, symbols_of(fusion.site)
 
     def call(*args: Any) -> Any:
         values = dict(zip([*tensors, *symbols], args, strict=True))
-        return fusion(values, {symbol: values[symbol] for symbol in symbols})
+        sizes = {symbol: values[symbol] for symbol in symbols}
+        if fusion.site.output not in effects.needs_grad:
+            return fusion(values, sizes)
+        # Backward keeps the op's inputs and its result, which the original was free to overwrite.
+        # The compiler drops the copies that turn out needless.
+        values |= {x: values[x].clone() for x in tensors if effects.is_written(x)}
+        return fusion(values, sizes).clone()
 
     return call
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from attn_rewrite import internals
 from attn_rewrite.spec.expr import Expr, walk
 from attn_rewrite.spec.functions import compute
 
@@ -28,5 +29,6 @@ def at_ages(expr: Expr, ages: Tensor, sizes: Sequence[int]) -> Tensor:
 @lru_cache(64)
 def visible_ages(by_age: Expr, queries: int, keys: int, sizes: tuple[int, ...]) -> Tensor:
     """The ages that occur and that `by_age` leaves visible: ascending, on the CPU, read-only."""
-    ages = torch.arange(1 - keys, queries, dtype=torch.int32, device="cpu")
-    return ages[at_ages(by_age, ages, sizes)]
+    with internals.real_tensors():
+        ages = torch.arange(1 - keys, queries, dtype=torch.int32, device="cpu")
+        return ages[at_ages(by_age, ages, sizes)]

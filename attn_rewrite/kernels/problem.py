@@ -19,8 +19,8 @@ class Problem:
 
     spec: Attention
     q: Tensor  # [*batch, queries, width], with at least one batch axis
-    k: Tensor  # [*batch or fewer, keys, width]
-    v: Tensor  # [*batch or fewer, keys, value width]
+    k: Tensor  # [*batch, keys, width], where sharing makes batch sizes smaller
+    v: Tensor  # [*batch, keys, value width], likewise
     sink: Tensor | None = None  # [*batch, queries]: a logit that joins the softmax with no value
     operands: Sequence[Tensor] = ()  # what `load` reads
     sizes: Sequence[int] = ()  # what `size` reads

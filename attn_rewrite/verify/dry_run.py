@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.effects import Effects, Inputs, storages
+from attn_rewrite.graph.effects import Effects, Inputs
 
 
 def dry_run(
@@ -39,7 +39,7 @@ def dry_run(
             elif node.op != "placeholder":
                 with autocast_of(node):
                     machine.env[node] = machine.run_node(node)
-            if node.op in ("placeholder", "get_attr") and storages(node) & effects.writes.keys():
+            if node.op in ("placeholder", "get_attr") and effects.is_written(node):
                 machine.env[node] = machine.env[node].clone()
             for arg in stops.get(node, node.all_input_nodes):
                 if last_user[arg] is node and arg.op != "placeholder":

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support import ages, assert_declined, assert_fused, leaf, plain, qkv
+from tests.support import Compiled, ages, assert_declined, assert_fused, leaf, plain, qkv
 
 N = 37
 INF = math.inf
@@ -177,6 +177,23 @@ def test_a_mask_written_through_a_view():
 
 def test_a_bias_changed_in_place_on_the_way_in():
     assert_fused(with_scores(lambda s, bias: s + bias.mul_(2)), *qkv(), torch.randn(N, N))
+
+
+def test_the_result_and_the_bias_may_be_overwritten_before_backward():
+    def attention(q, k, v, bias):
+        out = (q @ k.mT + bias).softmax(-1) @ v
+        bias.zero_()
+        return out.unsqueeze_(0).mul_(2)
+
+    assert_fused(attention, *qkv(), torch.randn(N, N))
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_the_caller_may_overwrite_the_result(compiler):
+    args, compiled = qkv(), Compiled(plain, compiler=compiler)
+    grads = [torch.autograd.grad(f(*args).mul_(2).sum(), args) for f in (compiled, plain)]
+    torch.testing.assert_close(*grads)
+    assert compiled.sites[0].verified
 
 
 @pytest.mark.parametrize(("step", "recognised"), [(1, "causal, 50% dense"), (2, None)])
