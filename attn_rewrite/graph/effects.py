@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch.fx import Graph, Node
@@ -59,6 +60,13 @@ class Effects:
 
     def is_written(self, node: Node) -> bool:
         return not storages(node).isdisjoint(self.writes)
+
+    def is_returned(self, node: Node) -> bool:
+        return not storages(node).isdisjoint(self._returned)
+
+    @cached_property
+    def _returned(self) -> set[StorageWeakRef]:
+        return set().union(*map(storages, self.nodes[-1].all_input_nodes))
 
     def live(self, inputs: Inputs, roots: Iterable[Node] | None = None) -> set[Node]:
         """The nodes that must run if those in `inputs` take the inputs given there.

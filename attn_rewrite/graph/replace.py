@@ -56,9 +56,11 @@ def _positional(fusion: Fusion, effects: Effects) -> Any:
         if fusion.site.output not in effects.needs_grad:
             return fusion(values, sizes)
         # Backward keeps the op's inputs and its result, which the original was free to overwrite.
-        # The compiler drops the copies that turn out needless.
         values |= {x: values[x].clone() for x in tensors if effects.is_written(x)}
-        return fusion(values, sizes).clone()
+        out = fusion(values, sizes)
+        if effects.is_returned(fusion.site.output):
+            return out.neg().neg()  # a copy that Inductor does not optimise away
+        return out.clone() if effects.is_written(fusion.site.output) else out
 
     return call
 
