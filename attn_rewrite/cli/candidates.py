@@ -1,6 +1,7 @@
 """Which of the things that a file defines is its model."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 _HELPERS = ("get_inputs", "get_init_inputs", "main")
 _BUILDERS = ("get_model", "build_model", "create_model", "make_model")
+_CONFIG = r"(Config|Cfg|Args|Params|Settings)$"
 _ATTENDS = {"softmax", "scaled_dot_product_attention"}
 
 
@@ -39,6 +41,17 @@ def candidates(module: ModuleType) -> tuple[list[str], list[str]]:
         attending,
     )
     return next(filter(None, ranks), []), [*instances, *builders, *classes, *attending]
+
+
+def config_class(module: ModuleType, model: type, parameter: str) -> type | None:
+    """The class in the file that `model`'s `parameter` evidently wants an instance of."""
+    if not re.search(_CONFIG, parameter, re.IGNORECASE):
+        return None
+    kinds = {n: x for n, x in vars(module).items() if isinstance(x, type) and re.search(_CONFIG, n)}
+    annotation = inspect.signature(model).parameters[parameter].annotation
+    names = getattr(annotation, "__name__", annotation), f"{model.__name__}Config"
+    only = list(kinds.values()) if len(kinds) == 1 else [None]
+    return next((kinds[name] for name in names if name in kinds), only[0])
 
 
 def required(function: Any) -> list[str]:

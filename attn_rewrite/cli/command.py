@@ -17,7 +17,7 @@ from attn_rewrite import internals
 from attn_rewrite.cli import hub, target
 from attn_rewrite.cli.arguments import InputSpec
 from attn_rewrite.cli.console import Exit, UsageError, brief, complain, progress, stdout_kept_clean
-from attn_rewrite.cli.inference import NoInputError, infer
+from attn_rewrite.cli.inference import NoInputError, infer, takes_shapes
 from attn_rewrite.cli.inputs import Inputs, build
 from attn_rewrite.cli.target import Loaded
 from attn_rewrite.inspection.inspector import Inspector
@@ -142,14 +142,14 @@ def _inputs(loaded: Loaded, specs: Sequence[InputSpec], floats: torch.dtype, cas
 
 
 def _could_be_the_input(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError | ValueError | IndexError | AssertionError | TypeError)
+    return isinstance(error, RuntimeError | ValueError | LookupError | AssertionError | TypeError)
 
 
 def _blame_input(
     model: Any, specs: Sequence[InputSpec], floats: torch.dtype, error: Exception
 ) -> None:
     """Raise a usage error if the model failed on `specs` and runs on some other input."""
-    if not _could_be_the_input(error) or type(error).__module__.startswith("torch._dynamo"):
+    if not _could_be_the_input(error) or takes_shapes(model, specs, floats):
         return
     try:
         guess = infer(model, floats)

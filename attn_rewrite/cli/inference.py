@@ -12,10 +12,9 @@ from attn_rewrite.cli.arguments import InputSpec
 from attn_rewrite.cli.candidates import required
 from attn_rewrite.cli.inputs import Shape, build, layers
 from attn_rewrite.inspection.length import unrolls, with_length
-from attn_rewrite.inspection.runs import measured, predicted
+from attn_rewrite.inspection.runs import NeedsValuesError, measured, predicted
 from attn_rewrite.inspection.study import UNROLLED_LENGTH
 from attn_rewrite.inspection.workload import Workload, parameters_of
-from attn_rewrite.internals import needs_values
 
 BATCH = 2
 LENGTHS = (1024, 512, 256, 128, 64, 32, 16)
@@ -54,14 +53,25 @@ def infer(model: Any, floats: torch.dtype) -> Guess:
     raise NoInputError from first_error
 
 
+def takes_shapes(model: Any, specs: Sequence[InputSpec], floats: torch.dtype) -> bool:
+    """Whether the model runs on fake tensors, which check shapes and dtypes and nothing else."""
+    try:
+        predicted(_workload(model, specs, floats), "cpu")
+    except Exception:
+        return False
+    return True
+
+
+def _workload(model: Any, specs: Sequence[InputSpec], floats: torch.dtype) -> Workload:
+    args, kwargs = build(model, specs, floats)
+    return Workload(model, tuple(args), kwargs, torch.device("cpu"), mode=False)
+
+
 def _try(model: Any, guess: Guess, floats: torch.dtype) -> Workload:
-    args, kwargs = build(model, guess.specs, floats)
-    workload = Workload(model, tuple(args), kwargs, torch.device("cpu"), mode=False)
+    workload = _workload(model, guess.specs, floats)
     try:
         predicted(workload, "cpu")
-    except Exception as error:
-        if not needs_values(error):
-            raise
+    except NeedsValuesError:
         measured(workload)
     return workload
 
@@ -98,6 +108,7 @@ def _families(model: Any, batch: int) -> dict[tuple[Shape, ...], str]:
             found[((batch, HEADS, length, HEAD_WIDTH),)] = source
             found[((batch, length, HEADS * HEAD_WIDTH),)] = source
             found[((length, HEAD_WIDTH),)] = source
+    found.setdefault(tuple((batch, 3, n, n) for n in IMAGE_SIDES), "trials of common image sizes")
     return found
 
 

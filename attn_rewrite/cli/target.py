@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import nn
 
-from attn_rewrite.cli.candidates import candidates, required
+from attn_rewrite.cli.candidates import candidates, config_class, required
 from attn_rewrite.cli.console import UsageError
 
 _TARGET = re.compile(r"(?P<source>.+?)(?::(?P<name>[^\W\d][\w.]*)(?P<call>\(.*)?)?", re.DOTALL)
@@ -150,6 +150,8 @@ def _build(
     args, kwargs = arguments or ([], {})
     if arguments is None and is_class and hasattr(module, "get_init_inputs"):
         args, kwargs = call_arguments(module.get_init_inputs())
+    if is_class and (configured := _configured(module, found, args, kwargs)):
+        args, kwargs = [], configured
     try:
         inspect.signature(found).bind(*args, **kwargs)
     except TypeError as error:
@@ -160,6 +162,25 @@ def _build(
     if not callable(model):
         raise UsageError(f"{label} returned a {type(model).__name__}; it must return the model")
     return model
+
+
+def _configured(
+    module: ModuleType, model: type, args: list[Any], kwargs: dict[str, Any]
+) -> dict[str, Any] | None:
+    """For `GPT(config)`: the file's configuration, with the keywords that `GPT` does not take."""
+    missing = [name for name in required(model) if name not in kwargs]
+    kind = None if args or len(missing) != 1 else config_class(module, model, missing[0])
+    if kind is None:
+        return None
+    own = inspect.signature(model).parameters
+    settings = {key: x for key, x in kwargs.items() if key not in own}
+    try:
+        inspect.signature(kind).bind(**settings)
+    except TypeError as error:
+        raise UsageError(
+            f"cannot build {kind.__name__}: {error}; its fields go in {model.__name__}(...)"
+        ) from None
+    return {key: x for key, x in kwargs.items() if key in own} | {missing[0]: kind(**settings)}
 
 
 def call_arguments(values: Any) -> tuple[list[Any], dict[str, Any]]:

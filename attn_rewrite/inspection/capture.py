@@ -1,6 +1,7 @@
 """Compiling a model in private, with the sites that were met on the way."""
 
 import contextlib
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,14 +24,25 @@ Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 @contextlib.contextmanager
 def compiled(backend: Backend) -> Iterator[Callable[..., Any]]:
     """`invoke`, compiled. Dynamo forgets it afterwards."""
-    with internals.private_dynamo(), warnings.catch_warnings():
+    with internals.private_dynamo(), warnings.catch_warnings(), silenced(internals.ITEM_LOG):
         warnings.simplefilter("ignore", UnfusedWarning)  # the report says as much
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # and of graph breaks
         try:
             yield torch.compile(invoke, backend=backend, dynamic=False)
         except Exception as error:
             if isinstance(cause := internals.backend_error(error), KernelUnavailableError):
                 raise InspectionError(str(cause)) from None
             raise
+
+
+@contextlib.contextmanager
+def silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = disabled
 
 
 class Capture:
@@ -43,12 +55,20 @@ class Capture:
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         self.graphs += 1
+        _hide_our_frames(module)
         if self.compiles:
             return compile_graph(module, inputs, self.options, self.report)
         rewriting = Rewriting(module, inputs, self.options)
         rewriting.try_on(inputs)
         self.report.sites += rewriting.report.sites
         return _recomputing(rewriting.result())
+
+
+def _hide_our_frames(module: GraphModule) -> None:
+    """A model that is all torch.nn has no line of the user's, and ours must not pass for one."""
+    for node in module.graph.nodes:
+        if trace := node.meta.get("stack_trace"):
+            node.meta["stack_trace"] = trace.replace(f'File "{invoke.__code__.co_filename}"', "")
 
 
 def _recomputing(module: GraphModule) -> GraphModule:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from attn_rewrite.inspection.capture import Capture
-from attn_rewrite.inspection.runs import Run, measured, predicted
+from attn_rewrite.inspection.runs import NeedsValuesError, Run, measured, predicted
 from attn_rewrite.inspection.workload import InspectionError, Workload
 from attn_rewrite.options import Options
 from attn_rewrite.report.data import Budget
@@ -37,6 +37,12 @@ class Forecast:
         except Exception:
             return False
         return True
+
+    def softmaxes_outside_graphs(self) -> int:
+        try:
+            return self.rewritten(self.workload.length).softmaxes
+        except NeedsValuesError:
+            return 0
 
     def plan(self, budget: int) -> Budget:
         start = self.workload.length

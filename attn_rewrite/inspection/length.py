@@ -16,7 +16,7 @@ def with_length(workload: Workload) -> Workload:
     accepted = []
     for axes in itertools.islice(_guesses(workload), TRIALS):
         guess = replace(workload, axes=axes)
-        half = (guess.length or 0) // 2
+        half = max(2, (guess.length or 0) // 2)  # a size of 1 takes paths of its own
         # Short trials are quick even where the model loops over positions.
         for length in dict.fromkeys([min(half, SHORT), half]):
             try:
@@ -25,7 +25,8 @@ def with_length(workload: Workload) -> Workload:
                 continue
             if any(after > 3 * before for before, after in zip(short, long, strict=False)):
                 return guess
-            accepted.append(guess)
+            if next(iter(axes.values())) != (0,):  # which is else the batch
+                accepted.append(guess)
             break
     return accepted[0] if accepted else workload
 

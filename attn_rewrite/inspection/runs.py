@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,11 +13,15 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from attn_rewrite import internals
-from attn_rewrite.inspection.capture import Capture, compiled
+from attn_rewrite.inspection.capture import Capture, compiled, silenced
 from attn_rewrite.inspection.workload import Workload
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.memory.ledger import Ledger
 from attn_rewrite.report.memory.measure import measure
+
+
+class NeedsValuesError(RuntimeError):
+    """Fake tensors could not run the model, where real ones might."""
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,20 @@ class Run:
     sites: list[SiteReport] = field(default_factory=list)
     outputs: dict[str, Tensor] = field(default_factory=dict)  # of a real run, on the CPU
     random: bool = False  # whether a real run drew random numbers
-    calls: int = 0  # how many ops a fake run made
+    graphs: int = 0  # into how many Dynamo cut the model
+    guessed: bool = False  # whether a fake run branched on values
+    softmaxes: int = 0  # how many it ran outside any graph
+    calls: int = 0  # how many ops it made
     sizes: list[int] = field(default_factory=list)  # and what they allocated
 
 
 def measured(workload: Workload, capture: Capture | None = None) -> Run:
     """The rewritten model if a `capture` is given, and otherwise the original."""
     with workload.seeded(), _through(capture) as through:
-        call, sites = workload.instantiate(), []
+        call, sites, pieces = workload.instantiate(), [], 0
         if capture:
             call.step(through)
-            sites = list(capture.report.sites)
+            sites, pieces = list(capture.report.sites), capture.graphs
         for _ in range(3):  # a model that caches things compiles again, which is not its peak
             graphs, state = capture and capture.graphs, random_state(workload.device)
             peak, outputs = measure(lambda: call.step(through), workload.device)
@@ -45,7 +51,7 @@ def measured(workload: Workload, capture: Capture | None = None) -> Run:
                 break
         random = state != random_state(workload.device)
     outputs = {name: x.cpu() for name, x in outputs.items()}
-    return Run(call.resident_bytes + peak, sites, outputs, random)
+    return Run(call.resident_bytes + peak, sites, outputs, random, pieces)
 
 
 def predicted(workload: Workload, target: str, capture: Capture | None = None) -> Run:
@@ -65,11 +71,14 @@ def predicted(workload: Workload, target: str, capture: Capture | None = None) -
                 if graph is None:
                     with ledger.paused(), internals.real_tensors():
                         graph = capture(module, inputs)
-                return graph(*inputs)
+                outside = ledger.softmaxes
+                result = graph(*inputs)
+                ledger.softmaxes = outside
+                return result
 
         return run
 
-    with workload.seeded(), _quiet(), _through(capture and backend) as through, ledger:
+    with workload.seeded(), _faking(ledger), _through(capture and backend) as through, ledger:
         with ledger.paused():
             call = workload.instantiate(fake=True)
         if capture:
@@ -81,7 +90,15 @@ def predicted(workload: Workload, target: str, capture: Capture | None = None) -
         with contextlib.nullcontext() if capture else device_rules():
             call.step(through)
     peak = call.resident_bytes + ledger.peak - before
-    return Run(peak, sites if capture else [], calls=ledger.calls, sizes=ledger.sizes)
+    return Run(
+        peak,
+        sites if capture else [],
+        graphs=capture.graphs if capture else 0,
+        softmaxes=ledger.softmaxes,
+        guessed=ledger.guessed,
+        calls=ledger.calls,
+        sizes=ledger.sizes,
+    )
 
 
 def random_state(device: torch.device) -> list[bytes]:
@@ -94,14 +111,16 @@ def _through(backend: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Fake tensors log a traceback for each error that they raise."""
-    logger = logging.getLogger(internals.FakeTensorMode.__module__)
-    disabled, logger.disabled = logger.disabled, True
+def _faking(ledger: Ledger) -> Iterator[None]:
+    """Tell the limits of fake tensors from the model's errors, and keep both out of the log."""
     try:
-        yield
-    finally:
-        logger.disabled = disabled
+        with silenced(internals.FakeTensorMode.__module__):
+            yield
+    except Exception as error:
+        check_failed = ledger.guessed and isinstance(error, AssertionError | ValueError)
+        if check_failed or internals.is_fake_limit(error):
+            raise NeedsValuesError(f"fake tensors cannot run the model: {error}") from error
+        raise
 
 
 class _FusedDropout(TorchFunctionMode):

@@ -1,21 +1,22 @@
 """One inspection: what to run, what only to predict, and the report of both."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from attn_rewrite import internals
+from attn_rewrite.inspection import notes
 from attn_rewrite.inspection.capture import Capture
 from attn_rewrite.inspection.equivalence import largest_difference
 from attn_rewrite.inspection.forecast import Extrapolation, Forecast, Progress, at_length
 from attn_rewrite.inspection.length import likeliest_length, unrolls, with_length
-from attn_rewrite.inspection.runs import Run, measured, predicted
+from attn_rewrite.inspection.runs import NeedsValuesError, Run, measured, predicted
 from attn_rewrite.inspection.workload import InspectionError, Workload
 from attn_rewrite.options import Options
 from attn_rewrite.report.data import Peaks, Report, Setup, SiteReport
 from attn_rewrite.report.memory.ledger import TooLongError
 from attn_rewrite.report.memory.measure import room
-from attn_rewrite.report.units import format_bytes
+from attn_rewrite.rewriting import FAULTS
 
 SHORT_LENGTH = 512  # at which sites are verified when the given length is not run
 UNROLLED_LENGTH = 128  # the longest that Dynamo unrolls in good time
@@ -46,10 +47,7 @@ class Study:
         if workload.length and workload.has_values and unrolls(workload):
             self.longest_compiled = UNROLLED_LENGTH
             self._extrapolate("the model loops over positions in Python", UNROLLED_LENGTH)
-            self.note(
-                "The model loops over positions in Python, and torch.compile unrolls such loops,"
-                " so long inputs compile slowly. Build masks with tensor operations."
-            )
+            self.note(notes.UNROLLS)
         else:
             self._try_fakes()
         self.report.setup = Setup(workload.name, workload.describe_inputs(), target, workload.train)
@@ -66,12 +64,15 @@ class Study:
             report.sites = rewritten.sites
         else:
             report.memory = self._predict(length)
-            self._explain_prediction(report.memory)
+            if self.measures and not self._fits(length):
+                self.note(notes.too_large(report.memory.original_bytes, room(self.workload.device)))
             self._verify_shorter()
+            rewritten = self.forecast.rewritten(length)
+        report.notes.extend(notes.on_graph_breaks(report, self.forecast, rewritten.graphs))
         report.lengths = [peaks for n in sorted(set(lengths)) if (peaks := self._row(n))]
         if budget:
             report.budget = self.forecast.plan(budget)
-        self._explain_figures()
+        report.notes.extend(notes.on_peaks(report, self.forecast))
         return report
 
     def _try_fakes(self) -> None:
@@ -80,12 +81,12 @@ class Study:
         except TooLongError as error:
             raise InspectionError(f"the input is too long for the model: {error}") from None
         except Exception as error:
-            reads_values = internals.needs_values(error)
+            reads_values = isinstance(error, NeedsValuesError)
             # A length is known only if fakes ran on a shorter input, so this one was refused.
             if not self.workload.has_values or (self.workload.length and not reads_values):
                 raise
             self.workload = likeliest_length(self.workload)
-            self._extrapolate(f"fake tensors cannot run the model ({type(error).__name__})", 1024)
+            self._extrapolate("the model needs real tensors", 1024)
             if self._runs_short():
                 return
             if not reads_values:
@@ -128,6 +129,10 @@ class Study:
         return self._measure(length)[0] if self._attempts(length) else self._predict(length)
 
     def _predict(self, length: int | None) -> Peaks:
+        try:
+            self.forecast.rewritten(length)
+        except NeedsValuesError:  # compiled code can take another path than eager
+            self._extrapolate("the compiled model needs real tensors", 1024)
         original, rewritten = self.forecast.original(length), self.forecast.rewritten(length)
         return Peaks(original.peak, rewritten.peak, measured=False, length=length)
 
@@ -135,7 +140,11 @@ class Study:
         workload = self.workload.at(length)
         options = self.options if compare else replace(self.options, verify=False)
         self.progress(f"measuring the original{at_length(length)}")
-        original = measured(workload)
+        try:
+            original = measured(workload)
+        except Exception as error:
+            self._attach_findings(error, length)
+            raise
         self.progress(f"rewriting{' and verifying' * options.verify}{at_length(length)}")
         rewritten = measured(workload, Capture(options, self.compiles))
         changed = any(site.rewritten for site in rewritten.sites)
@@ -143,6 +152,13 @@ class Study:
             self._compare(workload, original, rewritten)
         peak = rewritten.peak if changed else original.peak
         return Peaks(original.peak, peak, measured=True, length=length), rewritten
+
+    def _attach_findings(self, error: Exception, length: int | None) -> None:
+        """A mistake that the graph shows, such as a fill that overflows, may be why it failed."""
+        with contextlib.suppress(Exception):
+            sites = self.forecast.rewritten(length).sites if type(self.forecast) is Forecast else []
+            found = [f"Finding at {x.location}: {text}" for x in sites for text in x.findings]
+            vars(error).setdefault("__notes__", []).extend(dict.fromkeys(found))
 
     def _compare(self, workload: Workload, original: Run, rewritten: Run) -> None:
         if original.random and self.options.approximate:  # dropout would hide what it changes
@@ -172,36 +188,6 @@ class Study:
         else:
             _carry_over(short, report.sites)
 
-    def _explain_prediction(self, peaks: Peaks) -> None:
-        if self.measures and not self._fits(peaks.length):
-            need, free = (
-                format_bytes(peaks.original_bytes),
-                format_bytes(room(self.workload.device)),
-            )
-            self.note(f"Not run at this size: the original needs {need}, and {free} is safe here.")
-
-    def _explain_figures(self) -> None:
-        report = self.report
-        guessed = report.budget or any(
-            x and not x.measured for x in (report.memory, *report.lengths)
-        )
-        if guessed and isinstance(self.forecast, Extrapolation):
-            self.note(
-                f"Predictions are rough: {self.forecast.why}, so they are extrapolated from"
-                f" short inputs on the {self.workload.device.type}."
-            )
-        elif self.forecast.target != self.workload.device.type:
-            self.note(
-                "This machine has no GPU. The peaks are predicted for one, without the CUDA"
-                " context's own memory. The kernels in the table are the CPU's."
-            )
-        peaks = [x for x in (report.memory, *report.lengths) if x]
-        saves_little = all(x.rewritten_bytes > 0.9 * x.original_bytes for x in peaks)
-        if saves_little and report.sites and all(site.rewritten for site in report.sites):
-            self.note("At this size the peak is set by weights or other layers, not by attention.")
-        if self.workload.train:
-            self.note("Training peaks hold weights, activations and gradients, but no optimizer.")
-
 
 def _carry_over(short: Sequence[SiteReport], sites: Sequence[SiteReport]) -> None:
     """Give `sites` what only real tensors could show."""
@@ -211,7 +197,7 @@ def _carry_over(short: Sequence[SiteReport], sites: Sequence[SiteReport]) -> Non
         if seen is None:
             continue
         waiting.remove(seen)
-        if not site.rewritten or not (seen.rewritten or seen.verified is False):
+        if not site.rewritten or not (seen.rewritten or seen.code in FAULTS):
             continue
         known = {re.sub(r"\d+", "", finding) for finding in site.findings}
         site.findings += [x for x in seen.findings if re.sub(r"\d+", "", x) not in known]

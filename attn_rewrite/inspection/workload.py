@@ -121,6 +121,9 @@ class Workload:
         """With `fake`, call this under a fake tensor mode."""
         weights = sum(x.nbytes for x in self.state.values() if isinstance(x, nn.Parameter))
         learns = any(getattr(x, "requires_grad", False) for x in self._everything.values())
+        # A model that is already on the GPU may keep some tensors on the CPU on purpose.
+        homes = {x.device for x in self.state.values() if isinstance(x, Tensor)}
+        placed = self.device.type == "cuda" and self.device in homes
         copies: dict[int, Tensor] = {}
         for name, x in self._everything.items():
             if id(x) in copies:
@@ -128,7 +131,8 @@ class Workload:
             given = name.removeprefix("input:")
             shape = self.shape(given) if given != name else tuple(x.shape)
             shared = isinstance(x, nn.Parameter) and weights > SHARED_WEIGHTS
-            made = _empty(x, shape, self.device) if fake else _filled(x, shape, self.device, shared)
+            device = x.device if placed and isinstance(x, Tensor) else self.device
+            made = _empty(x, shape, device) if fake else _filled(x, shape, device, shared)
             if isinstance(x, nn.Parameter):
                 made = nn.Parameter(made, x.requires_grad)
             elif self.train and made.is_floating_point():

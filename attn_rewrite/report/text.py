@@ -123,7 +123,7 @@ def _sites(folds: Sequence[Fold]) -> str:
 def _summary(report: Report) -> str:
     sites = report.sites
     if not sites:
-        return "No attention that stores its scores was found, so there is nothing to rewrite."
+        return "No attention that stores its scores was found in the captured graphs."
     rewritten = sum(site.rewritten for site in sites)
     verified = sum(site.verified is True for site in sites)
     text = f"{rewritten} of {len(sites)} site{'s' * (len(sites) > 1)} rewritten"
@@ -138,12 +138,14 @@ def _summary(report: Report) -> str:
     elif report.output_error is not None:
         verb = "moves" if any(site.approximate for site in sites) else "differs"
         amount = f"{report.output_error:{'.1%' if report.output_error >= 0.001 else '.1e'}}"
-        text += f".\nThe model's output {verb} by at most {amount} of its largest value"
+        text += f".\nThe model's output {verb} by up to {amount} of its largest value"
     return "\n".join(map(_wrap, f"{text}.".splitlines()))
 
 
 def _where(fold: Fold) -> str:
-    return " at ".join(filter(None, [fold[0].module and _name(fold), _place(fold[0])])) or "a site"
+    return (
+        " at ".join(filter(None, [fold[0].module and _name(fold), _place(fold[0])])) or "the model"
+    )
 
 
 def _refusal(fold: Fold) -> str:

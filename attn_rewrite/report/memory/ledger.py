@@ -28,14 +28,15 @@ class Ledger(internals.FakeTensorMode):
     def __init__(self, target: str) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.target = target
-        self.live = self.peak = self.calls = 0
+        self.live = self.peak = self.calls = self.softmaxes = 0
         self.sizes: list[int] = []  # of every allocation, in order
         self._held: dict[int, int] = {}  # bytes, by storage
         self._positions: dict[int, int] = {}  # the end of the `arange` that a storage holds
-        self._paused = False
+        self.guessed = False  # whether the model branched on values
+        self._found_any = self._paused = False
 
     def restart(self) -> None:
-        self.peak, self.calls, self.sizes = self.live, 0, []
+        self.peak, self.calls, self.softmaxes, self.sizes = self.live, 0, 0, []
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -48,6 +49,9 @@ class Ledger(internals.FakeTensorMode):
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused or getattr(func, "namespace", "") == "prim":
             return super().dispatch(func, types, args, kwargs or {})
+        if func is aten.equal.default or (func is internals.read_scalar and _is_flag(args[0])):
+            self.guessed = True
+            return not self._found_any  # checks pass: `all` holds, and `any` finds nothing
         with self.paused():  # a fake op may be made of others, which the real one does not call
             result = super().dispatch(func, types, args, kwargs or {})
             if result is not NotImplemented:
@@ -66,6 +70,9 @@ class Ledger(internals.FakeTensorMode):
         if op is aten.bernoulli_ and self.target == "cuda" and _key(args[0]) in self._held:
             # The CPU's dropout keeps its noise in floats. CUDA's keeps a byte for each element.
             self._hold(args[0], args[0].numel())
+        if getattr(op, "__name__", "") in internals.SOFTMAXES and inputs[0].dim() >= 3:
+            self.softmaxes += 1
+        self._found_any = op is aten.any
         self._follow_positions(op, args, inputs, outputs)
         if op is not aten.empty_like:  # its size is in doubt until the next op
             self.peak = max(self.peak, self.live + workspace(func, args, self.target))
@@ -98,6 +105,10 @@ class Ledger(internals.FakeTensorMode):
 def _tensors(tree: Any) -> list[Tensor]:
     leaves = internals.tree_leaves(tree)
     return [x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
+def _is_flag(x: Tensor) -> bool:
+    return x.dtype == torch.bool and getattr(x, "constant", None) is None
 
 
 def _key(x: Tensor) -> int:
