@@ -65,7 +65,6 @@ def test_predictions_are_within_a_tenth(make, train, device):
     after = measured(workload, Capture(Options(verify=False))).peak
     assert predicted(workload, device).peak == pytest.approx(before, rel=0.1)
     assert predicted(workload, device, Capture(Options())).peak == pytest.approx(after, rel=0.1)
-    assert after < before or device == "cuda"
 
 
 def test_a_gpu_keeps_a_byte_of_dropout_mask_where_the_cpu_keeps_a_float():

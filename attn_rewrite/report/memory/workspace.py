@@ -15,8 +15,8 @@ from attn_rewrite.kernels.tiled.plan import DENSE_ROWS, DEVICE_TILE, Plan
 from attn_rewrite.kernels.triton.support import MAX_WIDTH
 from attn_rewrite.spec.attention import Attention
 
-# How many tiles the tiled kernel holds at once, and how many more for dropout and for casts
-_FORWARD_TILES, _BACKWARD_TILES, _DROPOUT_TILES, _CAST_TILES = 4, 5, 2, 1
+# How many tiles the tiled kernel holds at once, as measured: without dropout, and with it
+_FORWARD_TILES, _BACKWARD_TILES = (3.8, 4.8), (5.9, 8.6)
 
 
 def workspace(func: Any, args: Sequence[Any], target: str) -> int:
@@ -58,10 +58,11 @@ def _cpu_flash(problem: Problem, grad_out: Tensor | None) -> int:
     """PyTorch's kernel puts the heads last, and the op copies its results to be contiguous."""
     q, k, v = problem.q, problem.k, problem.v
     rows = 256 if problem.queries >= 768 else 64 if problem.queries >= 192 else 32
-    blocks = 4 * rows * min(problem.keys, 512) * torch.get_num_threads()  # one for each thread
+    score_bytes = 6 if q.element_size() == 2 else q.element_size()  # halves have a float32 twin
+    blocks = score_bytes * rows * min(problem.keys, 512) * torch.get_num_threads()
     if grad_out is None:
         return 4 * _rows(problem) + max(blocks, 0 if q.is_contiguous() else _size(q))
-    return _size(q, k, v) if q.shape[-3] > 1 else 2 * blocks
+    return max(2 * blocks, _size(q, k, v) if q.shape[-3] > 1 else 0)
 
 
 def _tiled(problem: Problem, target: str, backward: bool) -> int:
@@ -69,13 +70,11 @@ def _tiled(problem: Problem, target: str, backward: bool) -> int:
     width = max(4, q.element_size())
     budget = Plan(problem).budget if target == "cpu" else DEVICE_TILE
     tile = min(max(budget, DENSE_ROWS // 8 * problem.keys), _rows(problem) * problem.keys)
-    tiles = _BACKWARD_TILES if backward else _FORWARD_TILES
-    tiles += _DROPOUT_TILES * (problem.spec.weight.op != "weight")
+    tiles = (_BACKWARD_TILES if backward else _FORWARD_TILES)[problem.spec.weight.op != "weight"]
     widened = 0
     if q.element_size() < width:  # half precision works on float32 copies and sums
-        tiles += _CAST_TILES
         widened = k.numel() + v.numel() + (q.numel() if backward else 0)
-    return width * (tiles * tile + widened)
+    return width * (int(tiles * tile) + widened)
 
 
 def _native(args: Sequence[Any], target: str, whole_layer: bool) -> int:
