@@ -1,6 +1,8 @@
 """Every private PyTorch API that the package uses."""
 
 import contextlib
+import math
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,7 +43,8 @@ cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_
 softmax_backward = torch._softmax_backward_data
 safe_softmax = torch.ops.aten._safe_softmax.default
 assert_metadata = torch.ops.aten._assert_tensor_metadata.default
-sdpa_backend = torch._fused_sdp_choice
+sdpa_backend: Callable[..., int] = torch._fused_sdp_choice
+enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
 
 
 def schema(target: object) -> torch.FunctionSchema | None:
@@ -86,6 +89,10 @@ def symbolic(x: torch.SymInt | torch.SymFloat | torch.SymBool) -> Any:
     return x.node.expr
 
 
+def has_hint(x: torch.SymInt) -> bool:
+    return x.node.hint is not None
+
+
 def hint(x: int | torch.SymInt) -> int:
     """The value on the example inputs, without a guard. One that depends on data counts as 1024."""
     if isinstance(x, int):
@@ -94,17 +101,34 @@ def hint(x: int | torch.SymInt) -> int:
 
 
 def specialised(x: torch.SymFloat | torch.SymBool) -> float | bool | None:
-    """The present value, guarded so that another recompiles. None if it depends on data."""
-    return None if x.node.hint is None else symbolic_shapes.guard_scalar(x)
+    """The present value, guarded. None if it depends on data, or Dynamo has seen it change.
+
+    Under `dynamic=True` every float is symbolic from the start, so that says nothing of it.
+    """
+    floats = any(not symbol.is_integer for symbol in symbolic(x).free_symbols)
+    if x.node.hint is None or (floats and torch._dynamo.config.assume_static_by_default):
+        return None
+    return symbolic_shapes.guard_scalar(x)
+
+
+def is_contiguous(x: torch.Tensor) -> bool:
+    """Without a guard."""
+    return torch._prims_common.is_contiguous_or_false(x)
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """Fills in the operations that the base class leaves to sympy."""
+
+    int_truediv = staticmethod(operator.truediv)
+
+    @staticmethod
+    def trunc_to_int(x: Any, dtype: torch.dtype) -> Any:
+        return math.trunc(x)
 
 
 def evaluate(size: Any, symbols: Mapping[Any, Any]) -> Any:
     """A sympy expression's value, given ints or SymInts for its symbols."""
-    return (
-        size
-        if isinstance(size, int)
-        else sympy_interp(PythonReferenceAnalysis, dict(symbols), size)
-    )
+    return size if isinstance(size, int) else sympy_interp(_Arithmetic, dict(symbols), size)
 
 
 # Tracing
@@ -119,7 +143,7 @@ def fake_inputs(module: GraphModule, inputs: Sequence[Any]) -> tuple[FakeTensorM
         if not isinstance(x, torch.Tensor):
             return x
         if not is_fake(x):
-            shapes = context and context.tensor_to_context.get(x)
+            shapes = context.tensor_to_context.get(x) if context else None
             source = getattr(placeholder, "_dynamo_source", None)
             x = mode.from_tensor(
                 x, symbolic_context=shapes, source=source, static_shapes=not shapes

@@ -48,7 +48,8 @@ def _cell(peer: dict[str, Any] | None) -> str:
             (x for x in ("out of memory", "wrong result") if x in peer["failed"]), "cannot run"
         )
     ms, (low, high) = peer["ms"], peer["quartiles"]
-    return f"{ms:,.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{(high - low) / 2 / ms:.0%} ({peer['peak'] / 2**20:,.0f})"
+    digits = 0 if ms >= 100 else 1 if ms >= 10 else 2
+    return f"{ms:,.{digits}f} ±{(high - low) / 2 / ms:.0%} ({peer['peak'] / 2**20:,.0f})"
 
 
 def _table(rows: list[Any], ceiling: dict[str, float]) -> str:

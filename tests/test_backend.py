@@ -123,6 +123,63 @@ def test_a_scale_that_depends_on_the_length_does_not_recompile(compiler):
     assert [site.verified for site in compiled.sites] == [True]
 
 
+RESIZED = {
+    "half": lambda x: x[:, :, : int(x.shape[2] * 0.5)],
+    "root": lambda x: x[:, :, : int(math.sqrt(x.shape[2]))],
+    "strided": lambda x: x[:, :, ::2],
+    "padded": lambda x: F.pad(x, (0, 0, 0, math.ceil(x.shape[2] / 4) * 4 - x.shape[2])),
+}
+
+
+@pytest.mark.parametrize("resize", RESIZED.values(), ids=RESIZED)
+def test_lengths_derived_from_a_dynamic_one(resize):
+    compiled = Compiled(lambda q, k, v: plain(q, resize(k), resize(v)), strict=True)
+    for n in (13, 18, 27):
+        compiled.matches_eager(*qkv(n))
+    assert {site.verified for site in compiled.sites} == {True}
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_an_annealed_temperature_stops_recompiling(compiler):
+    compiled = Compiled(lambda q, k, v, t: (q @ k.mT / t).softmax(-1) @ v, compiler=compiler)
+    with torch.no_grad():
+        for step in range(12):
+            compiled.matches_eager(*qkv(), 2 + step / 7)
+    assert [site.verified for site in compiled.sites] == [True] * 2
+
+
+def test_integers_beyond_32_bits():
+    def attention(q, k, v, times, limit):
+        return (q @ k.mT).masked_fill(times[:, None] - times > limit, -math.inf).softmax(-1) @ v
+
+    compiled = Compiled(attention, strict=True)
+    for limit in (10, 20, 5 * 10**9, 7 * 10**9):
+        compiled.matches_eager(*qkv(), torch.arange(37) * 10**9, limit)
+
+
+@pytest.mark.parametrize("kernel", ["tiled", "triton"])
+def test_float16_rows_that_starve_only_on_a_later_call(kernel):
+    def attention(q, k, v, real):
+        visible = real & torch.ones(200, 200, dtype=torch.bool, device=q.device).tril()
+        mask = torch.zeros_like(visible, dtype=q.dtype).masked_fill(
+            ~visible, torch.finfo(q.dtype).min
+        )
+        return (q @ k.mT * 0.125 + mask).softmax(-1) @ v
+
+    if kernel == "triton":
+        pytest.importorskip("triton")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    compiled = Compiled(attention, kernel=kernel)
+    args = [
+        x.detach().to(device).requires_grad_() for x in qkv(200, batch=(1,), dtype=torch.float16)
+    ]
+    for padding in (0, 4):
+        compiled.matches_eager(*args, torch.arange(200, device=device) >= padding)
+    assert [(site.verified, site.recognised[-1]) for site in compiled.sites] == [
+        (True, "causal, 50% dense")
+    ]
+
+
 @pytest.mark.parametrize("shape", [(0, 9, 16), (2, 0, 16), (2, 1, 16)])
 def test_empty_and_single_inputs(shape):
     assert_fused(Block(), leaf(*shape), sites=0, strict=True)

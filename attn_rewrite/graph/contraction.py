@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from attn_rewrite.graph.nodes import Size, arguments, name, same, shape
+from attn_rewrite.graph.nodes import Size, arguments, name, shape
 
 PRODUCTS = frozenset({"matmul", "linalg_matmul", "bmm", "mm", "baddbmm", "einsum"})
 Labels = tuple[Hashable, ...]  # letters, and negative numbers for broadcast dimensions
@@ -54,7 +54,8 @@ def contraction(node: Node) -> Contraction | None:
     diagonal = any(len(set(x.labels)) < len(x.labels) for x in (left, right))
     if diagonal or set(right.labels) - set(product.labels) != set(product.summed):
         return None
-    return product if all(same(left.sizes[s], right.sizes[s]) for s in product.summed) else None
+    broadcasts = any((left.sizes[s] == 1) != (right.sizes[s] == 1) for s in product.summed)
+    return None if broadcasts else product
 
 
 def _labels(term: str, node: Node) -> Labels:

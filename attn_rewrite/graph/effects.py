@@ -1,6 +1,6 @@
 """What the graph does besides computing values: writes in place, and gradient flow."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from attn_rewrite import internals
-from attn_rewrite.graph.nodes import OPAQUE, arguments, inherited, is_tensor, modes, name, value
+from attn_rewrite.graph.nodes import OPAQUE, arguments, dtype, is_tensor, modes, name, value
 
 WRITES = "attn_rewrite.writes"  # in an opaque node's meta: it changed one of its arguments
 LEARNS = "attn_rewrite.learns"  # in an input's meta: it requires a gradient
@@ -44,19 +44,22 @@ class Effects:
             for target in written(node):
                 for storage in storages(target):
                     self.writes[storage].append(n)
-            differentiable = not is_tensor(node) or value(node).is_floating_point()
+            differentiable = (
+                not is_tensor(node) or dtype(node).is_floating_point or dtype(node).is_complex
+            )
             flows = modes(node).grad and differentiable and name(node) != "detach"
             fed = flows and not self.needs_grad.isdisjoint(node.all_input_nodes)
             if fed or node.meta.get(LEARNS):
                 self.needs_grad.update([node, *written(node)])
 
-    def overwritten(self, node: Node, before: Node) -> bool:
-        """Whether `node`'s memory is written after `node` and ahead of `before`."""
+    def last_write(self, node: Node, before: Node) -> Node | None:
+        """The last to write `node`'s memory, after `node` and ahead of `before`."""
         first, last = self.order.get(node), self.order[before]
         if first is None or not self.writes:
-            return False
+            return None
         writes = (self.writes.get(storage, []) for storage in storages(node))
-        return any(bisect_right(w, first) < bisect_right(w, last - 1) for w in writes)
+        latest = max((w[n - 1] for w in writes if (n := bisect_left(w, last))), default=first)
+        return self.nodes[latest] if latest > first else None
 
     def is_written(self, node: Node) -> bool:
         return not storages(node).isdisjoint(self.writes)
@@ -102,19 +105,3 @@ def _acts(node: Node) -> bool:
         OPAQUE in node.meta and node.target is not torch.ops.aten.alias.default
     )
     return foreign or value(node) is None
-
-
-def fence_overwritten(graph: Graph) -> None:
-    """Put an opaque alias before each read of a tensor that changed since its node made it.
-
-    Past the fences, every node's arguments hold what their nodes computed, and the matcher may
-    read in-place ops as if they were pure.
-    """
-    effects = Effects(graph)
-    for user in effects.nodes if effects.writes else ():
-        for arg in user.all_input_nodes if user.op != "output" else ():
-            if is_tensor(arg) and effects.overwritten(arg, user):
-                with graph.inserting_before(user):
-                    fence = graph.call_function(torch.ops.aten.alias.default, (arg,))
-                fence.meta = inherited(user) | {"val": value(arg), OPAQUE: True}
-                user.replace_input_with(arg, fence)

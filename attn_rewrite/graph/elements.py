@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,8 +14,8 @@ from attn_rewrite import internals
 from attn_rewrite.graph import nodes, pointwise
 from attn_rewrite.graph.index import Digits, Index, whole
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
-from attn_rewrite.graph.splice import free_symbols
-from attn_rewrite.spec.algebra import call, cast, const
+from attn_rewrite.graph.splice import free_symbols, splice
+from attn_rewrite.spec.algebra import SMALL, call, cast, const
 from attn_rewrite.spec.dropout import dropout
 from attn_rewrite.spec.expr import KEY_AXIS, Expr, widened
 
@@ -43,36 +44,35 @@ def element(lower: Lowering, node: Node, index: Index) -> Expr:
 
 
 def scalar(lower: Lowering, x: Any, as_type: torch.dtype) -> Expr:
-    """A number, or a node that computes one from sizes."""
+    """A number, or a node that computes one."""
     number = value(x) if isinstance(x, Node) else x
     if isinstance(number, torch.SymInt):
-        return lower.positions.number(nodes.size(number), as_type)
-    if isinstance(number, torch.SymFloat | torch.SymBool):
-        # One that follows the lengths or the data is an operand. Any other is worth a guard.
+        # Integer arguments are 32 bits wide. The comparison leaves a guard.
+        if internals.has_hint(number) and -SMALL < number < SMALL:
+            return lower.positions.number(nodes.size(number), as_type)
+        number = None
+    elif isinstance(number, torch.SymFloat | torch.SymBool):
+        # A constant is worth a guard, unless it follows the lengths.
         lengths = free_symbols([lower.frame.queries, lower.frame.keys])
         follows = not internals.symbolic(number).free_symbols.isdisjoint(lengths)
         number = None if follows else internals.specialised(number)
-        if number is None:
-            tensor = _attached(x, lower.output, torch.ops.aten.scalar_tensor.default, (x,), as_type)
-            return lower.load(tensor, ())
-    if not isinstance(number, bool | int | float):
+    if number is None:
+        one = partial(torch.ones, (), dtype=as_type, device=value(lower.output).device)
+        return lower.load(
+            _attached(x, lower.output, as_type, lambda y: (one() * y).to(as_type), x), ()
+        )
+    if isinstance(number, complex):
         raise OpaqueError("takes a complex number")
     return const(number, as_type)
 
 
-def _attached(
-    owner: Node, near: Node, op: Any, args: tuple[Any, ...], as_type: torch.dtype
-) -> Node:
-    """A node for a scalar tensor that stands for `owner`, put just before `near`, once."""
+def _attached(owner: Node, near: Node, kind: object, make: Callable[..., Any], *args: Node) -> Node:
+    """A node for the tensor `make(*args)`, put just before `near`, once for each owner and kind."""
     made = owner.meta.setdefault(ATTACHED, {})
-    key = near, as_type
-    if key not in made:
+    if (near, kind) not in made:
         with owner.graph.inserting_before(near):
-            made[key] = owner.graph.call_function(
-                op, args, {"dtype": as_type, "device": value(near).device}
-            )
-        made[key].meta = nodes.inherited(near) | {"val": value(near).new_empty((), dtype=as_type)}
-    return made[key]
+            made[near, kind] = splice(owner.graph, make, args, near, value(near).fake_mode)
+    return made[near, kind]
 
 
 def converted(x: Expr, source: torch.dtype, target: torch.dtype) -> Expr:
@@ -107,7 +107,7 @@ def _argument(lower: Lowering, x: Any, index: Index, as_type: torch.dtype, exact
 def _pointwise(lower: Lowering, node: Node, index: Index) -> Expr:
     op, args = name(node), arguments(node)
     tensors = [x for x in args.values() if is_tensor(x)]
-    if not is_tensor(node) or "out" in args or any(len(shape(x)) > len(index) for x in tensors):
+    if not is_tensor(node) or any(len(shape(x)) > len(index) for x in tensors):
         raise OpaqueError("is not pointwise")
     rule, as_type = pointwise.RULES[op], dtype(node)
     if op in pointwise.LOGIC:
@@ -205,13 +205,15 @@ def _nan_to_num(lower: Lowering, node: Node, index: Index, args: dict[str, Any])
 
 
 def _dropout(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
-    x, p = lower(args["input"], index), args["p"]
+    x, p = lower(node.all_input_nodes[0], index), args["p"]
     if not args["train"] or p == 0:
         return x
     if not x.live or p == 1:
         raise OpaqueError("is random")
     # One seed, however many sites share these weights
-    seed = _attached(node, node, torch.ops.aten.randint.default, (2**62, []), torch.int64)
+    seed = _attached(
+        node, node, "seed", partial(torch.randint, 2**62, (), device=value(node).device)
+    )
     digits = tuple(digit for dimension in index for digit in dimension)
     row = cast(lower.positions.of(digits, lambda d: KEY_AXIS not in d.base.axes), torch.int64)
     column = cast(lower.positions.of(digits, lambda d: KEY_AXIS in d.base.axes), torch.int64)
@@ -237,7 +239,7 @@ def _lookup(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> 
             found = call("where", call("lt", found, 0), wrapped, found)
         return whole(found, length)
 
-    table = args.get("self", args.get("weight"))
+    table = node.all_input_nodes[0]
     sizes = shape(table)
     if name(node) == "embedding":
         if args["scale_grad_by_freq"] or args["sparse"]:

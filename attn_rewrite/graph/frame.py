@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from attn_rewrite.graph import views
+from attn_rewrite.graph import nodes, views
 from attn_rewrite.graph.contraction import Factor
 from attn_rewrite.graph.index import FEATURE, Digit, Digits, Index, Positions
 from attn_rewrite.graph.nodes import OpaqueError, Size, name, plain, quotient, same
@@ -37,12 +37,13 @@ class Frame:
         """
         if not all(self.holds(digit) for digits in index for digit in digits):
             raise OpaqueError("is sliced or reordered on the way")
-        node, index, skipped = self._before_expansion(node, index, may_look)
+        node, index, skipped = self._before_expansion(node, index, dtype, may_look)
         digits = [digit for dimension in index for digit in dimension]
         extents = {**self.batch, rows: self.keys if rows is KEY else self.queries, FEATURE: width}
         if any(digit.base not in extents for digit in digits):
             raise OpaqueError("has a factor that varies with both query and key")
-        order, spaced, repeated, merged = [], [], [], []
+        order: list[int] = []
+        spaced, repeated, merged = [], [], []
         for axis, extent in extents.items():
             own = _major_first([digit for digit in digits if digit.base is axis])
             order += map(digits.index, own)
@@ -62,12 +63,15 @@ class Frame:
         return Arrangement(node, split, tuple(order), *shapes, dtype), skipped
 
     def _before_expansion(
-        self, node: Node, index: Index, may_look: Look
+        self, node: Node, index: Index, dtype: torch.dtype, may_look: Look
     ) -> tuple[Node, Index, list[Node]]:
         best, path = (node, index, 0), []
-        while name(node) in views.VIEWS and may_look(node):
+        while (name(node) in views.VIEWS or widens(node) == dtype) and may_look(node):
             try:
-                behind, index = views.through(node, index, Positions())
+                if widens(node):
+                    behind = node.all_input_nodes[0]
+                else:
+                    behind, index = views.through(node, index, Positions())
             except OpaqueError:
                 break
             if not all(self.holds(digit) for digits in index for digit in digits):
@@ -77,6 +81,14 @@ class Frame:
                 best = behind, index, len(path)
             node = behind
         return best[0], best[1], path[: best[2]]
+
+
+def widens(node: Node) -> torch.dtype | None:
+    """The half-precision type that `node` converts to float32, if that is what it does."""
+    if name(node) != "to" or nodes.dtype(node) != torch.float32:
+        return None
+    source = nodes.dtype(node.all_input_nodes[0])
+    return source if source in (torch.float16, torch.bfloat16) else None
 
 
 def index_of(factor: Factor, digits: Mapping[Hashable, Digits]) -> Index:

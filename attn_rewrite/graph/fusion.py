@@ -11,10 +11,11 @@ from torch.fx import Node
 
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.site import Site
+from attn_rewrite.graph.site import Arrangement, Map, Site
 from attn_rewrite.graph.splice import concrete, free_symbols
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.spec.derivative import gradients
 
 Symbols = Mapping[Any, Any]  # the value of each symbolic size
 
@@ -24,19 +25,26 @@ def problems(
 ) -> list[Problem]:
     """One problem for each of the site's maps."""
     sizes = partial(concrete, symbols=symbols)
-    v = site.v.apply(values[site.v.node], sizes)
-    return [
-        Problem(
-            map_.spec if dropout else map_.without_dropout,
-            map_.q.apply(values[map_.q.node], sizes),
-            map_.k.apply(values[map_.k.node], sizes),
-            v,
-            map_.sink and map_.sink.apply(values[map_.sink.node], sizes).squeeze(-1),
-            [values[node].reshape(sizes(shape)).to(v.device) for node, shape in map_.operands],
-            sizes(map_.sizes),
-        )
-        for map_ in site.maps
-    ]
+    device = values[site.v.node].device
+
+    def laid_out(x: Arrangement) -> Tensor:
+        return x.apply(values[x.node], sizes).to(device)
+
+    def problem(map_: Map, v: Tensor) -> Problem:
+        spec = map_.spec if dropout else map_.without_dropout
+        q, k = laid_out(map_.q), laid_out(map_.k)
+        sink = None if map_.sink is None else laid_out(map_.sink).squeeze(-1)
+        operands = [values[node].reshape(sizes(shape)).to(device) for node, shape in map_.operands]
+        # What the original detaches gets no gradient, which an optimiser tells from a zero one.
+        reached = [x for e in (spec.score, spec.weight) for x in gradients(e, range(len(operands)))]
+        loaded = {leaf.number for leaf in reached if leaf.op == "load"}
+        operands = [x if n in loaded else x.detach() for n, x in enumerate(operands)]
+        if not any(leaf.op == "score" for leaf in reached):
+            q, k = q.detach(), k.detach()
+        return Problem(spec, q, k, v, sink, operands, sizes(map_.sizes))
+
+    v = laid_out(site.v)
+    return [problem(map_, v) for map_ in site.maps]
 
 
 def symbols_of(site: Site) -> list[Any]:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from attn_rewrite.graph import elements, nodes, views
 from attn_rewrite.graph.contraction import PRODUCTS, contraction
 from attn_rewrite.graph.effects import Effects
-from attn_rewrite.graph.frame import Frame, index_of
+from attn_rewrite.graph.frame import Frame, index_of, widens
 from attn_rewrite.graph.index import FEATURE, Digits, Index, Positions, axes, broadcast, whole
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, name, shape
 from attn_rewrite.graph.site import Arrangement, RefusedError, Shape
@@ -151,7 +151,7 @@ class Lowering:
     def _require_intact(self, node: Node) -> None:
         if dtype(node).is_complex or not nodes.is_plain(node):
             raise RefusedError("unsupported-tensor", "an input is complex or a tensor subclass")
-        if self.effects.overwritten(node, self.output):
+        if self.effects.last_write(node, self.output):
             reason = "an input is changed in place between the two products"
             raise RefusedError("input-overwritten", reason)
 
@@ -167,7 +167,7 @@ class Lowering:
             index = (*index[: found.dim], whole(KEY, self.frame.keys), *index[found.dim + 1 :])
         if KEY_AXIS in axes(index[: found.dim] + index[found.dim + 1 :]):
             raise RefusedError("wrong-axis", "softmax runs over only part of the keys")
-        if not nodes.same(shape(scores)[found.dim], self.frame.keys):
+        if not nodes.same(math.prod(digit.size for digit in index[found.dim]), self.frame.keys):
             raise RefusedError("wrong-axis", "the weights are repeated along the keys")
 
         score, product = self._scores(scores, index)
@@ -227,13 +227,11 @@ class Lowering:
             raise OpaqueError("is not a product of floats")
         if self.frame.queries != 1 and QUERY_AXIS not in axes(q[1]):
             raise OpaqueError("has no factor for the queries")
-        self._products.append(
-            Product(
-                node,
-                self.arrange(*q, QUERY, width, dtype(node)),
-                self.arrange(*k, KEY, width, dtype(node)),
-            )
-        )
+        # Products of half-precision numbers are exact in float32, so widening them first is idle.
+        narrow = dtype(self.output)
+        as_type = narrow if all(_widened_from(x) == narrow for x, _ in (q, k)) else dtype(node)
+        laid_out = self.arrange(*q, QUERY, width, as_type), self.arrange(*k, KEY, width, as_type)
+        self._products.append(Product(node, *laid_out))
         score = expr.node("score", widened(dtype(node)), value=len(self._products) - 1)
         if name(node) != "baddbmm":
             return self.rounded(score, dtype(node))
@@ -287,6 +285,10 @@ def blocked(root: Step, what: str) -> RefusedError:
     )
 
 
+def _widened_from(node: Node) -> torch.dtype | None:
+    return _widened_from(node.all_input_nodes[0]) if name(node) in views.VIEWS else widens(node)
+
+
 def _has_kink(score: Expr) -> bool:
     """Whether the gradient jumps at some score, as at the bounds of a clamp."""
     return any(
@@ -295,7 +297,7 @@ def _has_kink(score: Expr) -> bool:
 
 
 def _worth_computing(step: Step, pairwise: bool) -> bool:
-    """A vector or a view is cheaper to load, unless it is a position that exposes a mask's shape."""
+    """A vector or a view is cheaper to load, unless it is a position, which shapes a mask."""
     result = step.expr
     if result.live or not pairwise:
         cheap = {"axis", "size", "const", "cast", "add", "sub", "neg", "mul", "floordiv", "mod"}

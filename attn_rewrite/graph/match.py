@@ -54,8 +54,8 @@ def match(graph: Graph) -> tuple[list[Site], list[Refusal]]:
     fused = {map_.softmax for site in sites.values() for map_ in site.maps}
     refusals = []
     for node in softmaxes:
-        if node not in fused and (error := _verdict(node, errors.get(node))):
-            refusals.append(Refusal(node, error.code, str(error)))
+        if node not in fused and (why := _verdict(node, errors.get(node))):
+            refusals.append(Refusal(node, why.code, str(why)))
     return sorted(sites.values(), key=lambda site: effects.order[site.output]), refusals
 
 
@@ -159,7 +159,7 @@ def _map(lower: Lowering, found: Normalised, weight: Expr) -> Map:
 
     def spec(replacements: dict[Expr, Expr]) -> Attention:
         roots = (transform(substitute(x, replacements), renumbered) for x in (found.score, weight))
-        largest = min(torch.finfo(found.product.q.dtype).max, SCORE_LIMIT)
+        largest = min(torch.finfo(dtype(found.product.node)).max, SCORE_LIMIT)
         return Attention(next(roots), next(roots), found.empty_rows_zero, largest_product=largest)
 
     return Map(
@@ -178,7 +178,7 @@ def _map(lower: Lowering, found: Normalised, weight: Expr) -> Map:
 
 def _drop_escaping(sites: dict[Node, Site], effects: Effects) -> dict[Node, RefusedError]:
     """Remove the sites whose scores or weights something else needs: fusing would save nothing."""
-    errors = {}
+    errors: dict[Node, RefusedError] = {}
     while True:
         live = effects.live({output: site.inputs for output, site in sites.items()})
         escaping = [site for site in sites.values() if site.chain & live]
@@ -195,6 +195,8 @@ def _escape(site: Site, live: set[Node], effects: Effects) -> RefusedError:
     users = [user for user in kept.users if user in live and user is not site.output]
     if not users:
         return RefusedError("weights-escape", f"the {what} are written into another tensor")
+    if "MultiheadAttention" in str(site.softmax.meta.get("nn_module_stack")):
+        return RefusedError("weights-escape", "the weights are returned; pass need_weights=False")
     if users[0].op == "output":
         return RefusedError("weights-escape", f"the {what} are returned, or outlive a graph break")
     return RefusedError(
@@ -221,13 +223,15 @@ def _verdict(node: Node, error: RefusedError | None) -> RefusedError | None:
     ahead = reach([node], lambda x: x.users if passes(x) else ())
     scored = any(name(x) in PRODUCTS and as_large(x) and _of_activations(x) for x in behind)
     summed = any(name(x) in PRODUCTS for x in ahead)
-    if error and (scored or (error.code == "graph-break" and len(nodes.shape(node)) >= 3)):
+    *batch, rows, columns = 1, *nodes.shape(node)
+    if error and (scored or (len(batch) > 1 and (error.code == "graph-break" or rows == columns))):
         return error
     if scored and summed:
         obstacle = next(x for x in ahead[1:] if name(x) not in TRANSPARENT)
         reason = f"the weights pass through {nodes.described(obstacle)}, which is not pointwise"
         return RefusedError("not-pointwise", reason)
-    if scored and len(nodes.shape(node)) >= 3 and any(x.op == "output" for x in ahead):
+    untouched = reach([node], lambda x: x.users if x is node or name(x) in TRANSPARENT else ())
+    if scored and len(batch) > 1 and any(x.op == "output" for x in untouched):
         return RefusedError("graph-break", "the weights leave the graph before meeting the values")
     return None
 

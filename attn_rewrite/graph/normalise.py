@@ -10,16 +10,19 @@ from torch.fx import Graph, GraphModule, Node
 
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.effects import fence_overwritten, storages
+from attn_rewrite.graph.effects import storages
 from attn_rewrite.graph.fold import fold_written_constants
 from attn_rewrite.graph.splice import concrete, free_symbols, splice, symbol_nodes
 from attn_rewrite.graph.trace import trace
 from attn_rewrite.graph.unfuse import unfuse_quadratic_calls
+from attn_rewrite.graph.writes import respell_writes
 
 # op: the argument of which it reads only the shape, dtype and device
 _SHAPE_ONLY = {
     **dict.fromkeys(("expand_as", "view_as", "reshape_as", "type_as"), 1),
-    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "empty_like"), 0),
+    **dict.fromkeys(
+        ("zeros_like", "ones_like", "full_like", "empty_like", "rand_like", "randn_like"), 0
+    ),
     **dict.fromkeys(("new_zeros", "new_ones", "new_full", "new_empty"), 0),
     **dict.fromkeys(("sym_size", "sym_numel"), 0),
 }
@@ -39,8 +42,8 @@ def normalise(
     unfuse_quadratic_calls(traced.graph, mode)
     _drop_identities(traced.graph)
     _inline_literals(traced)
+    respell_writes(traced.graph, mode)
     _stand_in_for_shapes(traced.graph, mode)
-    fence_overwritten(traced.graph)
     return traced, mode
 
 
@@ -86,7 +89,7 @@ def _stand_in_for_shapes(graph: Graph, mode: internals.FakeTensorMode) -> None:
         keeps_layout = nodes.name(node).endswith("_like") and not fake.is_contiguous()
         strides = tuple(nodes.size(stride) if keeps_layout else 0 for stride in fake.stride())
         needed = free_symbols(shape + strides)
-        if len(shape) < 2 or not symbols.keys() >= set(needed):
+        if not shape or not symbols.keys() >= set(needed):
             continue
 
         key = shape, strides, fake.dtype, fake.device

@@ -142,6 +142,9 @@ COMPARISONS = _named(
         "le less_equal": "le",
         "gt greater": lambda a, b: lt(b, a),
         "ge greater_equal": lambda a, b: call("le", b, a),
+        "isinf": lambda x: call(
+            "eq", call("abs", x if x.dtype.is_floating_point else cast(x, torch.float32)), math.inf
+        ),
         "isnan": lambda x: call("ne", x, x),
     }
 )

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
-from attn_rewrite.graph.nodes import arguments, dtype, is_tensor, name, shape
+from attn_rewrite.graph.nodes import arguments, dtype, is_tensor, modes, name, reach, shape
+from attn_rewrite.graph.views import EXPANDS
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,15 @@ class Softmax:
 
 
 def softmax(node: Node) -> Softmax | None:
+    found = _spelled(node)
+    if found is None:
+        return None
+    # The spelling's steps must agree on whether gradients flow.
+    steps = reach([node], lambda x: [] if x is found.scores else x.all_input_nodes[:1])
+    return found if len({modes(x).grad for x in steps if x is not found.scores}) == 1 else None
+
+
+def _spelled(node: Node) -> Softmax | None:
     op = name(node)
     if op in ("softmax", "special_softmax", "safe_softmax") and shape(node):
         return _by_name(node)
@@ -69,32 +80,25 @@ def _minus(
     return None if dim is None else (scores, dim)
 
 
-def _reduces(
-    node: object, x: Node, reductions: Collection[str], detached: bool = False
-) -> int | None:
+def _reduces(node: Any, x: Node, reductions: Collection[str], detached: bool = False) -> int | None:
     """The dimension along which `node` reduces `x`, if it broadcasts back along that one."""
 
-    def attached(y: object) -> object:
-        return (
-            attached(y.args[0]) if isinstance(y, Node) and detached and name(y) == "detach" else y
-        )
+    def past(y: Any, *ops: str) -> Any:
+        harmless = name(y) in ops or (detached and name(y) == "detach")
+        return past(y.args[0], *ops) if harmless else y
 
     if not is_tensor(node):
         return None
     rank, restored = len(shape(x)), None
-    node = attached(node)
-    if isinstance(node, Node) and name(node) == "unsqueeze":
-        node, restored = attached(node.args[0]), arguments(node)["dim"] % rank
-    if isinstance(node, Node) and name(node) == "getitem" and node.args[1] == 0:
+    node = past(node, *EXPANDS)
+    if name(node) == "unsqueeze":
+        node, restored = past(node.args[0]), arguments(node)["dim"] % rank
+    if name(node) == "getitem" and node.args[1] == 0:
         node = node.args[0]
-    if (
-        not isinstance(node, Node)
-        or name(node) not in reductions
-        or attached(node.args[0]) is not x
-    ):
+    if name(node) not in reductions or past(node.args[0]) is not x:
         return None
     args = arguments(node)
     dims = [args["dim"]] if isinstance(args.get("dim"), int) else args.get("dim") or []
-    if len(dims) != 1 or not rank:
+    if len(dims) != 1 or not rank or not (detached or modes(node).grad == modes(x).grad):
         return None
     return dims[0] % rank if restored == (None if args["keepdim"] else dims[0] % rank) else None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes
@@ -27,10 +28,28 @@ def splice(
         traced = internals.trace(function, fakes, mode).graph
     copies = dict(zip(traced.find_nodes(op="placeholder"), args, strict=True))
     result = graph.graph_copy(traced, copies)
-    for copy in set(copies.values()).difference(args):
+    outside = True  # of a block in which `function` turns autocast off
+    for copy in list(copies.values())[len(args) :]:
         copy.meta.pop("nn_module_stack", None)
         copy.meta |= nodes.inherited(like)
+        if copy.target is internals.enter_autocast or copy.target is internals.exit_autocast:
+            outside = copy.target is internals.exit_autocast
+        elif not outside:
+            copy.meta[nodes.MODES] = nodes.modes(like)._replace(autocast=())
     return result
+
+
+def substitute(node: Node, function: Callable[..., Any], mode: internals.FakeTensorMode) -> None:
+    """Replace `node` by a trace of `function`, called with the same arguments."""
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        lookup = dict(zip(inputs, values, strict=True)).__getitem__
+        return function(*map_arg(node.args, lookup), **map_arg(node.kwargs, lookup))
+
+    with node.graph.inserting_before(node):
+        node.replace_all_uses_with(splice(node.graph, call, inputs, node, mode))
+    node.graph.erase_node(node)
 
 
 def symbol_nodes(graph: Graph) -> dict[Any, Node]:

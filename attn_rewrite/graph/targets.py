@@ -10,7 +10,7 @@ _LIBRARIES = frozenset(
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "einops.einops"}
 )
 _AUTOGRAD = frozenset({"requires_grad_", "retain_grad", "register_hook", "backward", "grad"})
-_ATTENTION = ("softmax", "logsumexp", "attention", "transformer_encoder")
+_ATTENTION = ("softmax", "softmin", "logsumexp", "attention", "transformer_encoder")
 
 
 def target_name(node: Node) -> str:

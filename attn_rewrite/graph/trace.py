@@ -73,7 +73,8 @@ class _Tracing(Interpreter):
         with internals.untraced():
             versions = list(map(internals.version, tensors))
             result = super().run_node(node)
-            if versions != list(map(internals.version, tensors)):
+            # A user's Triton kernel returns nothing, and writes without counting it.
+            if result is None or versions != list(map(internals.version, tensors)):
                 proxy.node.meta[WRITES] = True
             if any(isinstance(x, torch.Tensor) for x in internals.tree_leaves(result)):
                 result = internals.tree_map_only(torch.Tensor, distinct, result)

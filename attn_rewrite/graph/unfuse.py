@@ -1,7 +1,7 @@
 """PyTorch's own calls that store the score matrix, written out so that the matcher can see it."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects
-from attn_rewrite.graph.splice import splice
+from attn_rewrite.graph.splice import substitute
 
 
 def unfuse_quadratic_calls(graph: Graph, mode: internals.FakeTensorMode) -> None:
@@ -22,23 +22,14 @@ def unfuse_quadratic_calls(graph: Graph, mode: internals.FakeTensorMode) -> None
         if not all(nodes.is_plain(x) for x in node.all_input_nodes if nodes.is_tensor(x)):
             continue
         if nodes.name(node) == "transformer_encoder_layer_fwd":
-            _replace(node, _encoder_layer, mode)
+            substitute(node, _encoder_layer, mode)
         elif nodes.name(node) == "scaled_dot_product_attention" and _takes_math_path(
             node, learning
         ):
-            _replace(node, _math_attention, mode, dtype=nodes.dtype(node))
-
-
-def _replace(node: Node, function: Callable[..., Tensor], mode: Any, **extra: Any) -> None:
-    inputs = node.all_input_nodes
-
-    def call(*values: Any) -> Tensor:
-        args = torch.fx.map_arg(nodes.arguments(node), dict(zip(inputs, values, strict=True)).get)
-        return function(*args.values(), **extra)
-
-    with node.graph.inserting_before(node):
-        node.replace_all_uses_with(splice(node.graph, call, inputs, node, mode))
-    node.graph.erase_node(node)
+            autocast = bool(nodes.modes(node).autocast)
+            substitute(
+                node, partial(_math_attention, dtype=nodes.dtype(node), autocast=autocast), mode
+            )
 
 
 def _takes_math_path(node: Node, learning: set[Node]) -> bool:
@@ -55,25 +46,30 @@ def _takes_math_path(node: Node, learning: set[Node]) -> bool:
 
     with internals.real_tensors(), torch.set_grad_enabled(nodes.modes(node).grad):
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
-        return internals.sdpa_backend(*args, **kwargs) == int(SDPBackend.MATH)
+        return internals.sdpa_backend(*args, **kwargs) == SDPBackend.MATH.value
 
 
 def _math_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
     *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
     dtype: torch.dtype,
+    autocast: bool,
 ) -> Tensor:
-    q, k, v = (x.to(dtype) for x in (q, k, v))  # as autocast does
+    q, k, v, mask = q.to(dtype), k.to(dtype), v.to(dtype), attn_mask
+    if autocast and mask is not None and mask.is_floating_point():
+        mask = mask.to(dtype)
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    scores = (q @ k.mT).to(torch.promote_types(dtype, torch.float32))
+    wide = torch.promote_types(dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q.to(wide) @ k.to(wide).mT
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
@@ -85,7 +81,8 @@ def _math_attention(
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """nn.TransformerEncoderLayer's inference path. It hides a key wherever the mask is nonzero."""
     w_qkv, b_qkv, w_out, b_out, gelu, norm_first, eps, *rest_ = rest
-    gain_1, shift_1, gain_2, shift_2, w_up, b_up, w_down, b_down, mask, mask_type = rest_
+    gain_1, shift_1, gain_2, shift_2, w_up, b_up, w_down, b_down, *masking = rest_
+    mask, mask_type = (*masking, None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
         q, k, v = F.linear(x, w_qkv, b_qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)

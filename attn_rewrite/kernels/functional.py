@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from attn_rewrite.kernels import choice
 from attn_rewrite.kernels.ops import attend
@@ -70,7 +71,7 @@ def logsparse_attention(
     """
     if restart is not None and restart < 1:
         raise ValueError(f"restart must be positive, not {restart}")
-    sparse = restart or 0
+    sparse = min(restart or 0, 2**30)
     return _attention(
         q, k, v, mask, bias, causal, window, sparse, scale, softcap, dropout_p, kernel
     )
@@ -120,7 +121,7 @@ def _attention(
         ),
         *(sparse, scale, softcap and float(softcap), float(dropout_p)),
     )
-    sizes = [k.shape[-2] - q.shape[-2], window or 0, k.shape[-2], *q.shape[:-1]]
+    sizes = [k.shape[-2] - q.shape[-2], min(window or 0, 2**30), k.shape[-2], *q.shape[:-1]]
     problem = Problem(spec, q, k, v, None, operands, sizes)
     chosen = choice.choose(kernel, problem, sparse=sparse is not None)
     out = attend(chosen, problem)
@@ -137,7 +138,7 @@ def _spec(
     shifted: bool,
     causal: bool,
     windowed: bool,
-    sparse: int | None,  # None for dense attention, else the restart or 0
+    sparse: int | None,  # None for dense attention, else the min(restart or 0, 2**30)
     scale: float,
     softcap: float | None,
     dropout_p: float,
@@ -196,12 +197,15 @@ def _check(
     if bias is not None and not bias.is_floating_point():
         raise TypeError(f"bias must be floating point, not {bias.dtype}; pass a boolean as mask")
     scores = (*q.shape[:-1], k.shape[-2])
-    for name, x in {"k": k, "v": v, "mask": mask, "bias": bias}.items():
-        if x is not None and x.device != q.device:
+    given = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias}
+    for name, x in ((name, x) for name, x in given.items() if x is not None):
+        if x.device != q.device:
             raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
-    for name, x in {"mask": mask, "bias": bias}.items():
-        pairs = () if x is None else zip(x.shape[::-1], scores[::-1], strict=False)
-        if x is not None and (x.dim() > len(scores) or any(a != 1 and a != b for a, b in pairs)):
+        if unpack_dual(x).tangent is not None:
+            raise NotImplementedError("fused attention has no forward-mode derivative")
+        pairs = zip(x.shape[::-1], scores[::-1], strict=False)
+        fits = name in "qkv" or (x.dim() <= len(scores) and all(a in (1, b) for a, b in pairs))
+        if not fits:
             raise ValueError(
                 f"{name} is {list(x.shape)}, which does not broadcast to {list(scores)}"
             )

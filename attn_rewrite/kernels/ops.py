@@ -13,7 +13,10 @@ from attn_rewrite.kernels.problem import Gradients, Problem
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.spec.attention import Attention
 
-_INPUTS = "str kernel, str spec, Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor[] operands, SymInt[] sizes"
+_INPUTS = (
+    "str kernel, str spec, Tensor q, Tensor k, Tensor v, Tensor? sink, "
+    "Tensor[] operands, SymInt[] sizes"
+)
 _SAVED = "Tensor out, Tensor statistics, Tensor grad_out, int[] wanted"
 torch.library.define("attn_rewrite::attention", f"({_INPUTS}) -> (Tensor, Tensor)")
 torch.library.define("attn_rewrite::attention_backward", f"({_INPUTS}, {_SAVED}) -> Tensor[]")
@@ -39,7 +42,7 @@ def implementation(kernel: str) -> Kernel:
 
 def attend(kernel: str, problem: Problem) -> Tensor:
     """Run `problem` on the named kernel, differentiably."""
-    if kernel == "sdpa" and problem.q.is_cuda:
+    if kernel == "sdpa" and problem.q.is_cuda and not _is_empty(problem):
         return sdpa.on_gpu(problem)
     p = problem
     return torch.ops.attn_rewrite.attention(
@@ -133,4 +136,9 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Any, ...
     )
 
 
+def _refuse(ctx: Any, *grads: Any) -> None:
+    raise NotImplementedError("fused attention has no second derivative")
+
+
 torch.library.register_autograd("attn_rewrite::attention", _differentiate, setup_context=_save)
+torch.library.register_autograd("attn_rewrite::attention_backward", _refuse)

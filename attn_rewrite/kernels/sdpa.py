@@ -1,7 +1,7 @@
 """PyTorch's own fused kernels, for the specs that they compute exactly."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,7 +25,11 @@ _CAUSAL = call("le", 0, AGE), call("lt", -1, AGE)
 class _Form(NamedTuple):
     scale: float
     causal: bool
-    bias: Expr | None  # per key
+    bias: Expr | None  # a function of the key, or of age
+
+    @property
+    def by_age(self) -> bool:
+        return self.bias is not None and QUERY_AXIS in self.bias.axes
 
 
 @lru_cache(1024)
@@ -38,11 +42,13 @@ def _form(spec: Attention) -> _Form | None:
     scaled, bias = visible, const(0, visible.dtype)
     if visible.op == "add":
         bias, scaled = sorted(visible.args, key=lambda term: term.live)
-    scale = scale_of(scaled)
-    if scale is None or not 0 < scale < math.inf or bias.live or QUERY_AXIS in bias.axes:
-        return None
+    scale, causal = scale_of(scaled), visibility.by_age is not TRUE
     bias = call("where", visibility.by_key, bias, -math.inf)
-    return _Form(scale, visibility.by_age is not TRUE, None if bias.constant == 0 else bias)
+    if scale is None or not 0 < scale < math.inf or bias.live:
+        return None
+    if QUERY_AXIS in bias.axes and (causal or not bias.shift_invariant):
+        return None
+    return _Form(scale, causal, None if bias.constant == 0 else bias)
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -51,7 +57,7 @@ def obstacle(problem: Problem) -> str | None:
     if spec.weight.op != "weight":
         return "it has no exact fused form of dropout or other steps after softmax"
     if form is None or problem.sink is not None:
-        return "it fuses only a positive constant scale, a causal mask and a mask on keys"
+        return "it fuses only a constant scale, a causal mask, and a bias by key or by distance"
     if q.dtype != v.dtype or not internals.known(k.shape[-1] == v.shape[-1]):
         return "values must have the keys' dtype and width"
     if q.device.type == "cpu":
@@ -64,6 +70,10 @@ def obstacle(problem: Problem) -> str | None:
     fill_is_deep = call("not", at_most(spec.score, -2 * SCORE_LIMIT)) is spec.visibility.by_age
     if form.bias is not None or not fill_is_deep:
         return "on a GPU it is not exact for rows whose keys are all masked"
+    if form.causal and not internals.known(problem.queries == problem.keys):
+        return "its causal GPU kernels need as many queries as keys"
+    if internals.known(math.prod(problem.batch[:-1]) > 65535):
+        return "the batch is too large for its GPU kernels"
     return None
 
 
@@ -83,49 +93,59 @@ def on_gpu(problem: Problem) -> Tensor:
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    """On the CPU. The statistics are the logsumexp and 1, or zeros where `tiled` took over."""
-    out, logsumexp = internals.cpu_flash(*_four_axes(problem), **_arguments(problem))
+    """On the CPU. The statistics are the logsumexp, twice, or zeros where `tiled` took over."""
+    q, k, v = _four_axes(problem)
+    turn, arguments = _call(problem)
+    out, logsumexp = internals.cpu_flash(turn(q), k, v, **arguments)
     # PyTorch answers an empty row, and sometimes a NaN one, with zeros and a logsumexp of 0.
-    if not logsumexp.abs().min() > 0 or not logsumexp.abs().max() < -STARVED:
+    low, high = logsumexp.abs().aminmax()
+    if not 0 < low.item() <= high.item() < -STARVED:
         return tiled.forward(problem)
-    statistics = problem.new_statistics().fill_(1)
-    statistics[0] = logsumexp.reshape(statistics.shape[1:])
-    return out.reshape(*problem.q.shape[:-1], -1).contiguous(), statistics
+    statistics = problem.new_statistics().copy_(logsumexp.reshape(problem.q.shape[:-1]))
+    return turn(out).contiguous().view(problem.q.shape), statistics
 
 
 def backward(
     problem: Problem, out: Tensor, statistics: Tensor, grad_out: Tensor, wanted: Sequence[int]
 ) -> Gradients:
     q, k, v = _four_axes(problem)
-    logsumexp, fused = statistics.view(2, *q.shape[:-1])
+    logsumexp = statistics[0].view(q.shape[:-1])
     # One float32 logsumexp is too coarse for float64, and for large scores.
-    if wanted or not fused.all() or q.dtype == torch.float64 or logsumexp.abs().max() > 100:
+    if wanted or q.dtype == torch.float64 or not 0 < logsumexp.abs().max().item() < 100:
         return tiled.backward(problem, out, statistics, grad_out, wanted)
-    dq, dk, dv = internals.cpu_flash_backward(
-        grad_out.reshape(q.shape), q, k, v, out.view(q.shape), logsumexp, **_arguments(problem)
-    )
+    turn, arguments = _call(problem)
+    grad_out, out = turn(grad_out.reshape(q.shape)), turn(out.view(q.shape))
+    dq, dk, dv = internals.cpu_flash_backward(grad_out, turn(q), k, v, out, logsumexp, **arguments)
     dk, dv = (d.reshape(*problem.batch[:-1], *d.shape[1:]) for d in (dk, dv))
-    return Gradients(
-        dq.reshape(problem.q.shape), summed(dk, problem.k), summed(dv, problem.v), None, {}
-    )
+    dq = turn(dq).reshape(problem.q.shape)
+    return Gradients(dq, summed(dk, problem.k), summed(dv, problem.v), None, {})
 
 
 def _four_axes(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """[batch, heads, length, width] with unit stride along the width. Heads may stay grouped."""
     q, k, v = problem.q, problem.k, problem.v
-    heads = k.shape[-3] if internals.known(k.shape[-3] == v.shape[-3]) else q.shape[-3]
-    k, v = (spread(x, (*problem.batch[:-1], heads)) for x in (k, v))
-    q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
+    if q.dim() != 4 or not internals.known(q.shape[0] == k.shape[0]) or k.shape[:2] != v.shape[:2]:
+        heads = k.shape[-3] if internals.known(k.shape[-3] == v.shape[-3]) else q.shape[-3]
+        k, v = (spread(x, (*problem.batch[:-1], heads)) for x in (k, v))
+        q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (q, k, v))
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
     return q, k, v
 
 
-def _arguments(problem: Problem) -> dict[str, object]:
+def _call(problem: Problem) -> tuple[Callable[[Tensor], Tensor], dict[str, object]]:
+    """What to do to tensors of query rows, on the way in and out, and the other arguments.
+
+    With the rows reversed, a bias by age is an overlapping view of one vector: it is never stored.
+    """
     form, mask = _form(problem.spec), None
     assert form is not None
     if form.bias is not None:
-        whole = Tile(tuple(map(range, problem.batch)), range(1), range(problem.keys))
-        mask = Evaluator(problem, [form.bias]).at(whole)(form.bias).expand(whole.shape)
+        rows = range(problem.queries - 1, problem.queries)
+        keys = range(problem.keys + form.by_age * (problem.queries - 1))
+        last_row = Tile(tuple(map(range, problem.batch)), rows, keys)
+        mask = Evaluator(problem, [form.bias]).at(last_row)(form.bias).expand(last_row.shape)
         dtype = torch.promote_types(problem.q.dtype, torch.float32)
-        mask = mask.reshape(-1, *whole.shape[-3:]).to(dtype).contiguous()
-    return {"dropout_p": 0.0, "is_causal": form.causal, "attn_mask": mask, "scale": form.scale}
+        mask = mask.reshape(-1, last_row.shape[-3], len(keys)).to(dtype).contiguous()
+        mask = mask.unfold(-1, problem.keys, 1)
+    arguments = {"dropout_p": 0.0, "is_causal": form.causal, "attn_mask": mask, "scale": form.scale}
+    return (lambda x: x.flip(-2) if form.by_age else x), arguments

@@ -62,9 +62,8 @@ def _blank(softmax: Node, owner: Node) -> SiteReport:
     fake = softmax.meta.get("val", softmax.meta.get("example_value"))
     shape = list(map(internals.hint, getattr(fake, "shape", ())))
     dtype = dtype_name(fake.dtype) if isinstance(fake, torch.Tensor) else ""
-    return SiteReport(
-        nodes.module_path(owner), *nodes.source(softmax) or (None, None), shape, dtype
-    )
+    file, line = nodes.source(softmax) or (None, None)
+    return SiteReport(nodes.module_path(owner), file, line, shape, dtype)
 
 
 def _allocated(members: list[Node]) -> int:
@@ -122,7 +121,7 @@ def _findings(site: Site) -> list[str]:
     final = nodes.example_shape(site.softmax)
     if math.prod(final) >= 2 * math.prod(raw) and len(final) > len(raw):
         found.append(f"a mask broadcasts the scores from {list(raw)} to {list(final)}")
-    for node in site.interior:
+    for node in sorted({*site.interior, *site.inputs}):
         fills = [x for x in node.args if isinstance(x, int | float) and -math.inf < x < -65504]
         if fills and nodes.is_tensor(node) and nodes.dtype(node) == torch.float16:
             found.append(f"the fill {fills[0]:g} overflows float16, whose lowest value is -65504")

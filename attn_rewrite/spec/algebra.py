@@ -29,7 +29,7 @@ from attn_rewrite.spec.functions import COMPARISONS, compute
 Term = Expr | Number
 
 # Positions and constants this small survive any short chain of these ops in 32 bits.
-_SMALL = 2**24
+SMALL = 2**24
 _NON_GROWING = COMPARISONS | {
     *("add", "sub", "neg", "abs", "floordiv", "mod", "minimum", "maximum"),
     *("and", "or", "xor", "not", "shr"),
@@ -205,7 +205,7 @@ def _into_choice(expr: Expr) -> Expr | None:
 
 def _as_position(x: Expr) -> Expr | None:
     """The int32 that `x` widens, if it is made of positions, sizes and small constants."""
-    if x.constant is not None and abs(x.constant) < _SMALL and x.constant % 1 == 0:
+    if x.constant is not None and abs(x.constant) < SMALL and x.constant % 1 == 0:
         return const(x.constant, torch.int32)
     if x.op == "cast" and x.args[0].dtype == torch.int32:
         inner = x.args[0]

@@ -22,7 +22,7 @@ def dry_run(
     stops: Inputs,
     visit: Callable[[Node, Mapping[Node, Any]], Any],
 ) -> None:
-    """At each node in `stops`, take `visit(node, values)` for its value. `stops` lists its needs."""
+    """A node in `stops` needs the nodes listed there, and gets `visit(node, values)`."""
     effects = Effects(module.graph)
     live = effects.live(stops, roots=stops)
     order = [node for node in effects.nodes if node in live]

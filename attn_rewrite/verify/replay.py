@@ -113,7 +113,7 @@ class Replay:
         args = nodes.arguments(node) if internals.schema(node.target) else {}
 
         def aligned(arg: Node, at: int = dim - len(shape)) -> Any:
-            """`arg` narrowed along the dimension that is `at` from the end, unless it broadcasts."""
+            """`arg` narrowed along dimension `at`, from the end, unless it broadcasts there."""
             own = self._shape(arg) if is_tensor(arg) or op == "getitem" else []
             if len(own) < -at or own[at] == 1:
                 return self(arg)
@@ -181,7 +181,7 @@ class Replay:
 
     def _lookup(self, node: Node, window: Window, aligned: Callable[..., Any]) -> Any:
         op, args, rank = name(node), nodes.arguments(node), len(self._shape(node))
-        table = args.get("self", args.get("weight"))
+        table = node.all_input_nodes[0]
         if op == "embedding" and window.dim < rank - 1:
             return self._call(node, self, indices=aligned(args["indices"], window.dim - rank + 1))
         if op == "gather":

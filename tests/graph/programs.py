@@ -16,7 +16,8 @@ PRODUCTS = [
     "s = (k @ q.transpose(2, 3)).transpose(-1, -2)",
     "s = torch.einsum('bhqd,bhkd->bhqk', q, k)",
     "s = torch.einsum('...id,...jd->...ij', q, k)",
-    "s = torch.einsum('qbhd,bdhk->hqkb', q.permute(2, 0, 1, 3), k.permute(0, 3, 1, 2)).movedim(3, 0)",
+    "s = torch.einsum('qbhd,bdhk->hqkb', q.permute(2, 0, 1, 3), k.permute(0, 3, 1, 2))"
+    ".movedim(3, 0)",
     "s = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(B, H, Q, K)",
     "s = torch.bmm(q.transpose(0, 1).flatten(0, 1), k.transpose(0, 1).flatten(0, 1).mT)"
     ".unflatten(0, (H, B)).transpose(0, 1)",
@@ -52,6 +53,8 @@ MASKINGS = [
     "s = s - ({hidden}).to(s.dtype) * 1e4",
     "m = 1 - ({hidden}).to(s.dtype); s = s * m + (1 - m) * -1e4",
     "s = s.clone(); s.masked_fill_({hidden}, {fill})",
+    "s = s.clone(); s[({hidden}).expand_as(s)] = {fill}",
+    "s = s.contiguous().clone(); s.view(B, H, 1, Q, K).masked_fill_((i > j + 9), {fill})",
 ]
 BENDS = [
     "s = s / math.sqrt(q.shape[-1])",
@@ -89,7 +92,7 @@ SOFTMAXES = [
     "p = (s - s.amax(-1, keepdim=True).detach()).softmax(-1)",
     "e = (s - s.max(-1, keepdim=True).values).exp(); p = e / e.sum(-1, keepdim=True)",
     "e = torch.exp(s - s.max(3)[0].unsqueeze(3)); p = e / e.sum(-1)[..., None]",
-    "p = s.float().log_softmax(-1).exp().to(v.dtype) if s.dtype != torch.float64 else s.softmax(-1)",
+    "p = s.to(torch.promote_types(s.dtype, torch.float32)).log_softmax(-1).exp().to(v.dtype)",
     "p = torch.cat([s, {head}.expand(B, H, Q, 1)], -1).softmax(-1)[..., :-1]",
     "p = torch.cat([{row}, s], 3).softmax(-1)[..., 1:]",
 ]

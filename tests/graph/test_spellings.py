@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import attn_rewrite
 from tests.support import Compiled, ages, assert_declined, assert_fused, leaf, plain, qkv
 
 N = 37
@@ -223,6 +224,103 @@ def test_a_random_mask_filled_in_a_loop_is_drawn_on_every_call():
     assert not torch.equal(compiled(*args), compiled(*args))
 
 
+def fills_by_index(q, k, v, hidden):
+    s = q @ k.mT
+    s[:, :, hidden] = -INF
+    return s.softmax(-1) @ v
+
+
+def fills_through_a_reshape(q, k, v, hidden):
+    s = q @ k.mT
+    s.view(6, N, N).masked_fill_(hidden, -INF)
+    return s.softmax(-1) @ v
+
+
+def expands_the_maximum(q, k, v, hidden):
+    s = q @ k.mT
+    return F.softmin(-s, -1) @ v + (s - s.max(-1, keepdim=True)[0].expand_as(s)).softmax(-1) @ v
+
+
+def bounds_infinities(q, k, v, hidden):
+    s = (q @ k.mT).masked_fill(hidden, -INF)
+    return s.masked_fill(s.isinf(), -3).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "sites"),
+    [
+        (fills_by_index, 1),
+        (fills_through_a_reshape, 1),
+        (expands_the_maximum, 2),
+        (bounds_infinities, 1),
+    ],
+)
+def test_rarer_spellings(function, sites):
+    assert_fused(function, *qkv(), future(), sites=sites)
+
+
+def test_products_into_a_given_tensor():
+    def attention(q, k, v):
+        out, hidden = torch.zeros_like(v), torch.empty(N, N)
+        torch.full((N, N), 0.5, out=hidden)
+        for n in range(2):
+            torch.bmm((q[n] @ k[n].mT * hidden).softmax(-1), v[n], out=out[n])
+        return out
+
+    assert_fused(attention, *(x.detach() for x in qkv()), sites=2)
+
+
+def test_dropout_in_place():
+    compiled = Compiled(with_weights(lambda p: F.dropout(p.clone(), 0.5, inplace=True)))
+    q, k, v = qkv()
+    assert 0.9 < compiled(q, k, torch.ones_like(v)).mean() < 1.1
+    assert [(site.verified, site.recognised[-1]) for site in compiled.sites] == [(True, "dropout")]
+
+
+def test_gradients_through_complex_rotations():
+    def attention(q, k, v):
+        q, k = (torch.view_as_complex(x.unflatten(-1, (4, 2))) * 1j for x in (q, k))
+        return plain(*(torch.view_as_real(x).flatten(-2) for x in (q, k)), v.detach()).add_(1)
+
+    assert_fused(attention, *qkv())
+
+
+def test_detached_scores_leave_no_gradient():
+    compiled, (q, k, v) = Compiled(with_scores(torch.detach)), qkv()
+    compiled(q, k, v).sum().backward()
+    assert (compiled.sites[0].verified, q.grad, k.grad) == (True, None, None)
+
+
+def test_a_sum_taken_without_gradients_is_no_softmax():
+    def attention(q, k, v):
+        e = (q @ k.mT / 3).exp()
+        with torch.no_grad():
+            total = e.sum(-1, keepdim=True)
+        return e / total @ v
+
+    assert_fused(attention, *qkv(), sites=0, verify=False)
+
+
+def test_an_opaque_call_that_returns_nothing_may_have_written():
+    def fill(x):  # as a Triton kernel does, behind the version counter's back
+        x.data.copy_(ages(N))
+
+    torch.compiler.allow_in_graph(fill)
+
+    def biased(s):
+        bias = torch.zeros(N, N)
+        fill(bias)
+        return s + bias
+
+    def pass_alone(graph, inputs):
+        graph, report = attn_rewrite.rewrite(graph, inputs)
+        assert report.sites[0].verified
+        return graph
+
+    function, args = with_scores(biased), qkv()
+    torch.testing.assert_close(torch.compile(function, backend=pass_alone)(*args), function(*args))
+
+
 def overwrites_the_keys(q, k, v):
     weights = (q @ k.mT).softmax(-1)
     k.mul_(2)
@@ -324,6 +422,17 @@ def sdpa(q, k, v, mask=None):
 )
 def test_sdpa_on_its_math_path(args):
     assert_fused(sdpa, *args())
+
+
+def test_sdpa_on_its_math_path_multiplies_in_float32():
+    q, k, v = (x.detach() for x in qkv(dtype=torch.float16))
+    assert_fused(sdpa, q * 200, k * 200, v[..., :4])
+
+
+def test_sdpa_on_its_math_path_casts_its_mask_under_autocast():
+    q, k, v = qkv()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_fused(sdpa, q, k, v[..., :4].detach(), torch.randn(N, N) + 300)
 
 
 def test_sdpa_that_already_fuses_is_left_alone():

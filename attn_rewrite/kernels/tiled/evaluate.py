@@ -50,6 +50,10 @@ class Evaluator:
             return self._values.setdefault(expr, self._compute(expr))
         return self.shared(expr, expr, lambda: self._compute(expr))
 
+    def is_scratch(self, expr: Expr) -> bool:
+        """Whether the caller may overwrite `expr`'s value."""
+        return expr in self._scratch
+
     def shared(self, name: object, expr: Expr, make: Callable[[], T]) -> T:
         """`make()`, kept until a tile differs along an axis that `expr` reads."""
         where = [self.tile.along(axis) for axis in expr.axes]

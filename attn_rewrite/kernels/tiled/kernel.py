@@ -60,7 +60,7 @@ def backward(
         v = sweep.keys_of(sweep.v, tile)
         do = _like(tile.rows_of(grad_out).to(sweep.dtype), v)
         sweep.add_to_keys(dv, tile, _like(sweep.weights(), v).mT, do)
-        dp = through(problem.spec.weight, torch.bmm(do, v.mT).view(tile.shape))
+        dp = through(problem.spec.weight, sweep.product("dp", do, v.mT, tile))
         if dsink is not None:  # the sink has no value, so its own dp is 0
             tile.rows_of(dsink).copy_(-p_sink[..., 0] * (p * dp).sum(-1))
         ds = internals.softmax_backward(dp.to(p.dtype), p, -1, p.dtype)  # p * (dp - sum(p * dp))
@@ -81,7 +81,8 @@ class _Sweep:
         self.softmax = next(part for part in walk(spec.weight) if part.op == "weight")
         batch = _foldable(problem)
         self.k, self.v = (spread(x.to(self.dtype), batch) for x in (problem.k, problem.v))
-        self.plan = Plan(replace(problem, k=self.k, v=self.v), gather)
+        self.plan = Plan(replace(problem, k=self.k, v=self.v), gather, wanted is not None)
+        self._buffers: dict[str, Tensor] = {}
         roots = [self.score, spec.weight]
         if wanted is not None:
             roots += [formula for root in roots for formula in gradients(root, wanted).values()]
@@ -100,6 +101,15 @@ class _Sweep:
 
     def weights(self) -> Tensor:
         return self.values(self.problem.spec.weight).to(self.dtype)
+
+    def product(self, name: str, a: Tensor, b: Tensor, tile: Tile) -> Tensor:
+        """`a @ b` as a tile, in memory that the last product of this name has left in cache."""
+        size = math.prod(tile.shape)
+        if name not in self._buffers or len(self._buffers[name]) < size:
+            self._buffers[name] = a.new_empty(size)
+        return torch.bmm(a, b, out=self._buffers[name][:size].view(*a.shape[:2], -1)).view(
+            tile.shape
+        )
 
     def keys_of(self, x: Tensor, tile: Tile) -> Tensor:
         """[entries, keys, width]: the tile's part of `x`, once for each group that shares it."""
@@ -121,7 +131,9 @@ class _Sweep:
     def _scores(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor]:
         k = self.keys_of(self.k, tile)
         q = _like(tile.rows_of(self.problem.q).to(self.dtype) * self.scale, k)
-        self.values.at(tile).bind(self.raw, torch.bmm(q, k.mT).view(tile.shape).to(self.raw.dtype))
+        self.values.at(tile).bind(
+            self.raw, self.product("scores", q, k.mT, tile).to(self.raw.dtype)
+        )
         return q, k, self.values(self.score)
 
     def _softmax(self, tile: Tile, scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -129,9 +141,12 @@ class _Sweep:
         sink = self.problem.sink
         if sink is not None:
             scores = torch.cat([scores, tile.rows_of(sink)[..., None].to(scores.dtype)], -1)
-        p = scores.softmax(-1)
-        if self.problem.spec.empty_rows_zero:
-            p.masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
+        zeroed = self.problem.spec.empty_rows_zero
+        empty = scores.amax(-1, keepdim=True) == -math.inf if zeroed else None
+        in_place = self.values.is_scratch(self.score) and scores.is_contiguous()
+        p = torch.softmax(scores, -1, out=scores if in_place else None)  # type: ignore[call-overload]
+        if empty is not None:
+            p.masked_fill_(empty, 0)
         p, p_sink = p[..., : len(tile.keys)], p[..., len(tile.keys) :]
         self.values.bind(self.softmax, p.to(self.softmax.dtype))
         return p, p_sink

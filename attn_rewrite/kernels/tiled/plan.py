@@ -21,13 +21,13 @@ from attn_rewrite.spec.expr import TRUE, Expr
 CPU_TILE = 2**18  # scores per thread: 1 MB, the size of a core's cache
 DEVICE_TILE = 2**24  # large enough to hide the cost of launching kernels
 DENSE_ROWS, SKIPPING_ROWS, GATHERING_ROWS = 256, 128, 32
-GATHER_COST = 3  # of a gathered key, against one in a run
+GATHER_COST = 1.5  # of a gathered key, against one in a run
 
 
 class Plan:
     """With `gather`, a tile lists its visible keys. Otherwise it spans them."""
 
-    def __init__(self, problem: Problem, gather: bool = False) -> None:
+    def __init__(self, problem: Problem, gather: bool = False, backward: bool = False) -> None:
         self.problem, self.gather = problem, gather
         visibility = problem.spec.visibility
         # Skipping reads values on the host, which would stall a GPU.
@@ -40,9 +40,10 @@ class Plan:
 
         on_cpu = problem.q.device.type == "cpu"
         budget = CPU_TILE * torch.get_num_threads() if on_cpu else DEVICE_TILE
-        # Short inputs must save memory too, so no tile is over a quarter of the whole.
-        quarter = math.prod(problem.q.shape[:-1]) * problem.keys // 4
-        self.budget = min(budget, max(quarter, 2**12))
+        # Short inputs must save memory too, and backward holds several tiles at once.
+        scores = math.prod(problem.q.shape[:-1]) * problem.keys
+        share = scores // 16 if backward and scores > 2**20 else scores // 4
+        self.budget = min(budget, max(share, 2**12))
         banded = self.by_age is not TRUE or visibility.by_pair is not TRUE
         self.height = GATHERING_ROWS if gather else SKIPPING_ROWS if banded else DENSE_ROWS
         self.height = max(1, min(self.height, 4 * budget // problem.keys, self.budget // 64))
@@ -101,7 +102,7 @@ class Plan:
     @staticmethod
     def _cheaper(keys: Tensor) -> Keys:
         run = range(int(keys[0]), int(keys[-1]) + 1) if len(keys) else range(0)
-        return keys if len(keys) < len(run) / 1.5 else run
+        return keys if len(keys) < len(run) / GATHER_COST else run
 
 
 @lru_cache(64)

@@ -49,7 +49,8 @@ class Program:
         self.padded = visibility.by_key is not TRUE and not self.listed
         self.mask_axes = tuple(sorted(visible.axes))
         # Under a fill of -inf, a hidden pair adds nothing even to a starved row.
-        self.finite_fill = self.skips and at_most(score, HIDDEN) is not at_most(score, -math.inf)
+        hidden, erased = (at_most(score, x, spec.largest_product) for x in (HIDDEN, -math.inf))
+        self.finite_fill = self.skips and hidden is not erased
         self.weighted = weight.op != "weight"
         self.overwrites = any(x.op == "where" and x.live for x in walk(weight))
         self.scatters = bool(wanted)

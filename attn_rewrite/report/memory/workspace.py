@@ -68,7 +68,7 @@ def _cpu_flash(problem: Problem, grad_out: Tensor | None) -> int:
 def _tiled(problem: Problem, target: str, backward: bool) -> int:
     q, k, v = problem.q, problem.k, problem.v
     width = max(4, q.element_size())
-    budget = Plan(problem).budget if target == "cpu" else DEVICE_TILE
+    budget = Plan(problem, backward=backward).budget if target == "cpu" else DEVICE_TILE
     tile = min(max(budget, DENSE_ROWS // 8 * problem.keys), _rows(problem) * problem.keys)
     tiles = (_BACKWARD_TILES if backward else _FORWARD_TILES)[problem.spec.weight.op != "weight"]
     widened = 0
