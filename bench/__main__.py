@@ -39,7 +39,7 @@ def main() -> None:
     )
     parser.add_argument("--peers", nargs="+", default=[], help="such as sdpa ours; all by default")
     parser.add_argument("--output", type=Path, default=Path("results.json"))
-    parser.add_argument("--rounds", type=int, default=7, help="turns that each peer takes")
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each peer takes")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no row after this")
     parser.add_argument(
         "--jobs", type=int, default=0, help="processes that first fill the compile caches"
@@ -56,6 +56,7 @@ def main() -> None:
         saved = json.loads(options.output.read_text())
         if saved["machine"] != _machine(device):
             parser.error(f"{options.output} is from another machine: {saved['machine']}")
+    order = [{"suite": s, **row.labels} for s in SUITES for row in SUITES[s](options.preset)]
     done = [row["labels"] for row in saved["rows"]]
     todo = [
         (suite, row)
@@ -82,6 +83,7 @@ def main() -> None:
         work = row.build(row.dtype, device)
         peers = measure.row(work, row.train, device, options.rounds, options.peers or row.peers)
         saved["rows"].append({"labels": {"suite": suite, **row.labels}, "peers": peers})
+        saved["rows"].sort(key=lambda x: order.index(x["labels"]) if x["labels"] in order else -1)
         options.output.write_text(_dumped(saved))
         print(
             suite,

@@ -1,5 +1,6 @@
 """Evaluating expressions on tiles, with as few passes over a tile as plain PyTorch allows."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -78,6 +79,8 @@ class Evaluator:
         if not expr.args or expr.op == "load":
             return self._leaf(expr, self)
         args = [self(arg) for arg in expr.args]
+        if _is_gain(expr):  # a third of the time that `where` takes
+            return args[0].view(torch.uint8).to(expr.dtype).mul_(args[1])
         target = self._overwritable(expr, args)
         if target is None:
             return compute(expr, args)
@@ -159,6 +162,13 @@ def span(flags: Tensor) -> range:
     """From the first nonzero entry to the last."""
     found = flags.nonzero()
     return range(int(found[0]), int(found[-1]) + 1) if len(found) else range(0)
+
+
+def _is_gain(expr: Expr) -> bool:
+    """c ? a : 0, for a finite constant a, as in dropout."""
+    if expr.op != "where" or not expr.dtype.is_floating_point or expr.args[2].constant != 0:
+        return False
+    return 0 < (expr.args[1].constant or 0) < math.inf
 
 
 def _same(a: Keys, b: Keys) -> bool:

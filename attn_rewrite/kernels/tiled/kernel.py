@@ -14,7 +14,7 @@ from attn_rewrite.kernels.tiled.evaluate import Evaluator
 from attn_rewrite.kernels.tiled.plan import Plan
 from attn_rewrite.kernels.tiled.tile import Tile, take
 from attn_rewrite.spec import expr
-from attn_rewrite.spec.algebra import substitute
+from attn_rewrite.spec.algebra import call, substitute, transform
 from attn_rewrite.spec.attention import scale_of
 from attn_rewrite.spec.derivative import gradients
 from attn_rewrite.spec.expr import Expr, node, walk, widened
@@ -77,7 +77,7 @@ class _Sweep:
     def __init__(self, problem: Problem, gather: bool, wanted: Sequence[int] | None = None) -> None:
         self.problem, spec = problem, problem.spec
         self.dtype = widened(torch.promote_types(problem.q.dtype, problem.v.dtype))
-        self.scale, self.score, self.raw = _scale_apart(spec.score)
+        self.scale, self.score, self.raw = _scale_apart(_quick_softcap(spec.score))
         self.softmax = next(part for part in walk(spec.weight) if part.op == "weight")
         batch = _foldable(problem)
         self.k, self.v = (spread(x.to(self.dtype), batch) for x in (problem.k, problem.v))
@@ -170,6 +170,23 @@ def _foldable(problem: Problem) -> list[int]:
         batch.append(math.lcm(k, v) if sharing else size)
         sharing = sharing and batch[-1] == 1
     return batch[::-1]
+
+
+@lru_cache(1024)
+def _quick_softcap(score: Expr) -> Expr:
+    """c * tanh(x) = 2c * sigmoid(2x) - c, and PyTorch's sigmoid is up to nine times the quicker.
+
+    The error is that of rounding a score of size c, so only modest caps qualify.
+    """
+
+    def change(part: Expr, args: list[Expr]) -> Expr | None:
+        match part.op, args:
+            case "mul", [Expr("tanh", args=(x,)), Expr("const") as c] if abs(c.constant or 0) <= 64:
+                curve = call("sigmoid", call("mul", x, 2))
+                return call("sub", call("mul", curve, call("mul", c, 2)), c)
+        return None
+
+    return transform(score, change)
 
 
 @lru_cache(1024)
