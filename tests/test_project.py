@@ -147,6 +147,7 @@ def test_it_runs_without_triton():
         "f = lambda q: (q @ q.mT).tanh().softmax(-1) @ q\n"
         "options = {'compiler': 'aot_eager', 'strict': True}\n"
         "q = torch.randn(2, 9, 4)\n"
-        "print(torch.dist(torch.compile(f, backend='attn_rewrite', options=options)(q), f(q)).item())"
+        "fused = torch.compile(f, backend='attn_rewrite', options=options)\n"
+        "print(torch.dist(fused(q), f(q)).item())"
     )
     assert float(python("-c", program)) < 1e-5

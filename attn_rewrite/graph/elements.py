@@ -1,4 +1,4 @@
-"""The element of a pointwise op, a factory, a triangle or a lookup, with eager's roundings."""
+"""The element of a pointwise op, a factory or a triangle, with eager's roundings."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from torch.fx import Node
 
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes, pointwise
-from attn_rewrite.graph.index import Digits, Index, whole
+from attn_rewrite.graph.index import Index
+from attn_rewrite.graph.lookups import LOOKUPS
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
 from attn_rewrite.graph.splice import free_symbols, splice
 from attn_rewrite.spec.algebra import SMALL, call, cast, const
@@ -106,50 +107,38 @@ def _argument(lower: Lowering, x: Any, index: Index, as_type: torch.dtype, exact
 
 def _pointwise(lower: Lowering, node: Node, index: Index) -> Expr:
     op, args = name(node), arguments(node)
-    tensors = [x for x in args.values() if is_tensor(x)]
-    if not is_tensor(node) or any(len(shape(x)) > len(index) for x in tensors):
-        raise OpaqueError("is not pointwise")
-    rule, as_type = pointwise.RULES[op], dtype(node)
-    if op in pointwise.LOGIC:
-        as_type = torch.bool
-    elif op in pointwise.COMPARISONS or (
-        op in pointwise.ARITHMETIC and nodes.changes_in_place(node)
+    if not is_tensor(node) or any(
+        len(shape(x)) > len(index) for x in args.values() if is_tensor(x)
     ):
-        as_type = _common_type(
-            *list(args.values())[:2], at_least=None if op in pointwise.COMPARISONS else as_type
-        )
+        raise OpaqueError("is not pointwise")
+    rule, as_type, exact = pointwise.RULES[op], _computed_in(node), op not in pointwise.ARITHMETIC
     if as_type == torch.bool and op in pointwise.ON_BOOLEANS:
         rule, args = pointwise.ON_BOOLEANS[op], dict(list(args.items())[:2])
-    elif as_type == torch.bool and op in ("lt", "le", "gt", "ge"):
-        as_type = torch.int32
-    exact = op not in pointwise.ARITHMETIC
-    result = rule(
-        *(
-            _argument(
-                lower, x, index, torch.bool if key in ("condition", "mask") else as_type, exact
-            )
-            for key, x in args.items()
-        )
-    )
-    if result.live and result.dtype.is_floating_point:
-        result = (
-            rounded_sum(result, as_type) if op in ("add", "sub", "rsub", "subtract") else result
-        )
-        return converted(lower.rounded(result, as_type), as_type, dtype(node))
-    return (
-        cast(result, dtype(node)) if not exact or result.dtype != widened(dtype(node)) else result
-    )
+    types = {key: torch.bool if key in ("condition", "mask") else as_type for key in args}
+    result = rule(*(_argument(lower, x, index, types[key], exact) for key, x in args.items()))
+    if not (result.live and result.dtype.is_floating_point):
+        return result if exact else cast(result, dtype(node))
+    if op in ("add", "sub", "rsub", "subtract"):
+        result = rounded_sum(result, as_type)
+    return converted(lower.rounded(result, as_type), as_type, dtype(node))
 
 
-def _common_type(a: Any, b: Any = None, *, at_least: torch.dtype | None) -> torch.dtype:
+def _computed_in(node: Node) -> torch.dtype:
+    """The type that eager converts a pointwise op's arguments to."""
+
     def example(x: Any) -> Any:
         x = value(x) if isinstance(x, Node) else x
         return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(x), x)
 
-    common = (
-        dtype(a) if b is None or isinstance(b, str) else torch.result_type(example(a), example(b))
-    )
-    return torch.promote_types(common, at_least or common)
+    op = name(node)
+    if op in pointwise.LOGIC:
+        return torch.bool
+    widens = op in pointwise.ARITHMETIC and nodes.changes_in_place(node)  # half += float
+    if not (widens or op in pointwise.COMPARISONS):
+        return dtype(node)
+    first, *others = (example(x) for x in node.args[:2] if not isinstance(x, str))
+    common = torch.result_type(first, others[0] if others else first)
+    return torch.int32 if common == torch.bool and op in ("lt", "le", "gt", "ge") else common
 
 
 def _conversion(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
@@ -222,59 +211,10 @@ def _dropout(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) ->
     return call("mul", x, factor)
 
 
-def _lookup(lower: Lowering, node: Node, index: Index, args: dict[str, Any]) -> Expr:
-    """A table, read at positions that other tensors hold."""
-
-    def position(x: Node, at: Index, length: nodes.Size) -> Digits:
-        if dtype(x) not in (torch.int64, torch.int32):
-            raise OpaqueError("selects by a mask")
-        found = lower.operand(x, at)
-        if found.live:
-            raise OpaqueError("picks elements by their scores")
-        found = (
-            found.args[0] if found.op == "cast" and found.args[0].dtype == torch.int32 else found
-        )
-        if found.op != "axis" and name(node) == "index":  # negative positions count from the end
-            wrapped = call("add", found, lower.positions.number(length, found.dtype))
-            found = call("where", call("lt", found, 0), wrapped, found)
-        return whole(found, length)
-
-    table = node.all_input_nodes[0]
-    sizes = shape(table)
-    if name(node) == "embedding":
-        if args["scale_grad_by_freq"] or args["sparse"]:
-            raise OpaqueError("has a gradient of its own")
-        rows = position(args["indices"], index[:-1], sizes[0])
-        found = lower.load(table, (rows, index[-1]))
-        if args["padding_idx"] >= 0:
-            padding = call("eq", lower.positions.of(rows), args["padding_idx"])
-            found = call("where", padding, call("detach", found), found)
-        return found
-    if name(node) == "index":
-        dims = [dim for dim, x in enumerate(args["indices"]) if x is not None]
-        kept = [dim for dim in range(len(sizes)) if dim not in dims]
-        start = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # scattered indices go in front
-        stop = start + len(index) - len(kept)
-        at = dict(zip(kept, index[:start] + index[stop:], strict=False))
-        at |= {dim: position(args["indices"][dim], index[start:stop], sizes[dim]) for dim in dims}
-        return lower.load(table, tuple(at[dim] for dim in range(len(sizes))))
-    if not sizes or args.get("sparse_grad"):
-        raise OpaqueError("has a gradient of its own")
-    dim = args["dim"] % len(sizes)
-    gathers = name(node) == "gather"  # whose result may be smaller than the table everywhere
-    at = {
-        n: d if nodes.same(shape(node)[n], sizes[n]) else whole(lower.positions.of(d), sizes[n])
-        for n, d in enumerate(index)
-    }
-    at[dim] = position(args["index"], index if gathers else (index[dim],), sizes[dim])
-    return lower.load(table, tuple(at.values()))
-
-
-LOOKUPS = frozenset({"embedding", "index", "gather", "index_select"})
 _RULES: dict[str, Callable[[Lowering, Node, Index, dict[str, Any]], Expr]] = {
     **dict.fromkeys(CONVERSIONS, _conversion),
     **dict.fromkeys(FILLS, _fill),
-    **dict.fromkeys(LOOKUPS, _lookup),
+    **LOOKUPS,
     **dict.fromkeys(("tril", "triu"), _triangle),
     "arange": _arange,
     "eye": _eye,

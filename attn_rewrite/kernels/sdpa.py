@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -132,7 +132,7 @@ def _four_axes(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     return q, k, v
 
 
-def _call(problem: Problem) -> tuple[Callable[[Tensor], Tensor], dict[str, object]]:
+def _call(problem: Problem) -> tuple[Callable[[Tensor], Tensor], dict[str, Any]]:
     """What to do to tensors of query rows, on the way in and out, and the other arguments.
 
     With the rows reversed, a bias by age is an overlapping view of one vector: it is never stored.

@@ -17,7 +17,8 @@ from torch.fx.node import map_arg
 from attn_rewrite import internals
 from attn_rewrite.graph import nodes, views
 from attn_rewrite.graph.contraction import contraction
-from attn_rewrite.graph.elements import CONVERSIONS, FILLS, LOOKUPS
+from attn_rewrite.graph.elements import CONVERSIONS, FILLS
+from attn_rewrite.graph.lookups import LOOKUPS
 from attn_rewrite.graph.nodes import is_tensor, name
 from attn_rewrite.graph.pointwise import RULES
 from attn_rewrite.graph.splice import concrete

@@ -28,7 +28,7 @@ def read(path: Path, length: int, vocab_size: int) -> TensorDataset:
 
 
 def synthesise(path: Path, count: int, length: int, vocab_size: int, seed: int) -> None:
-    """Uniformly random tokens, a tenth of them redrawn from a group of 8 that names the label."""
+    """Uniformly random tokens, a fifth of them redrawn from a group of 8 that names the label."""
     generator = torch.Generator().manual_seed(seed)
 
     def draw(low: int, high: int, *shape: int) -> torch.Tensor:
@@ -38,5 +38,5 @@ def synthesise(path: Path, count: int, length: int, vocab_size: int, seed: int) 
         for _ in range(count):
             label, n = int(draw(0, 4)), int(draw(length // 2, length + 1))
             topical = draw(1 + 8 * label, 9 + 8 * label, n)
-            ids = topical.where(draw(0, 10, n) == 0, draw(1, vocab_size, n))
+            ids = topical.where(draw(0, 5, n) == 0, draw(1, vocab_size, n))
             print(json.dumps({"input_ids": ids.tolist(), "label": label}), file=file)

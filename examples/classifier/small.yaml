@@ -10,12 +10,12 @@ model:
 training: # AdamW, on a cosine schedule
   batch_size: 4
   gradient_accumulation_steps: 2
-  learning_rate: 0.005
+  learning_rate: 0.002
   max_seq_len: 512
   epochs: 1
   mixed_precision: bf16
   compiler: aot_eager # needs no C++ compiler; inductor is the default
 
 data:
-  synthetic: { train: 320, val: 200 }
+  synthetic: { train: 480, val: 200 }
   vocab_size: 200
