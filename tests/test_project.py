@@ -87,7 +87,7 @@ def test_the_benchmark_saves_and_resumes(tmp_path):
     first = json.loads(results.read_text())["rows"]
     python(*common, "article", "kernels", "logsparse", "--peers", "eager", "sdpa")
     rows = json.loads(results.read_text())["rows"]
-    assert rows[:1] == first
+    assert [row for row in rows if row["labels"]["suite"] == "article"] == first
     assert len(rows) == 23
     if not torch.cuda.is_available():
         assert all(peer["ms"] > 0 for row in rows for peer in row["peers"].values())

@@ -42,6 +42,8 @@ def _form(spec: Attention) -> _Form | None:
     scaled, bias = visible, const(0, visible.dtype)
     if visible.op == "add":
         bias, scaled = sorted(visible.args, key=lambda term: term.live)
+    elif visible.op == "sub":
+        scaled, bias = visible.args[0], call("neg", visible.args[1])
     scale, causal = scale_of(scaled), visibility.by_age is not TRUE
     bias = call("where", visibility.by_key, bias, -math.inf)
     if scale is None or not 0 < scale < math.inf or bias.live:
