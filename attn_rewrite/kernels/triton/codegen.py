@@ -104,7 +104,7 @@ class Module:
             valid = [f"(position < {operand}.shape[{len(table.batch_axes)}])"]
             valid += [f"({_batch(n)} == 0)" for n in sorted(axes - table.expr.axes)]
             key = "call.keys - 1" if table.line == "age" else "position"
-            start = [f"query, key = position, {key}", f"valid = {' & '.join(valid)}"]
+            start = [f"query, key = position, {key}", f"valid = {_mask(valid)}"]
 
             body = _Body(self, [table.expr], filling=True)
             value = body.names[table.expr]
@@ -142,7 +142,7 @@ class _Body:
     def scatter(self, load: Expr, gradient: str) -> None:
         buffer = f"buffers[{self.module.wanted.index(load.number)}]"
         offset = " + ".join(self._offsets(buffer, load.args)) or "tl.full((), 0, tl.int32)"
-        valid = " & ".join(["valid", *self._bounds(buffer, load.args)])
+        valid = _mask(["valid", *self._bounds(buffer, load.args)])
         self.lines.append(f"accumulate({buffer}.pointer, {offset}, {gradient}, {valid})")
 
     def row(self, operand: str, table: Table) -> str:
@@ -185,7 +185,7 @@ class _Body:
             case "load":
                 operand = f"call.operands[{expr.number}]"
                 address = " + ".join([f"{operand}.pointer", *self._offsets(operand, expr.args)])
-                mask = f", {' & '.join(self._bounds(operand, expr.args))}, 0.0" if args else ""
+                mask = f", {_mask(self._bounds(operand, expr.args))}, 0.0" if args else ""
                 return f"tl.load({address}{mask}).to({dtype})"
             case "cast":
                 return f"{args[0]}.to({dtype})"
@@ -204,6 +204,11 @@ def _number(table: Table, known: list[Table]) -> int:
     if table not in known:
         known.append(table)
     return known.index(table)
+
+
+def _mask(conditions: Sequence[str]) -> str:
+    """Compared with 0, as the interpreter turns a broadcast scalar condition into an integer."""
+    return f"({' & '.join(conditions)}) != 0"
 
 
 def _batch(axis: int) -> str:
