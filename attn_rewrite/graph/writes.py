@@ -57,20 +57,24 @@ def _fence_overwritten(graph: Graph, mode: Mode) -> None:
     takes an opaque alias, which the matcher can only load.
     """
     effects = Effects(graph)
+    fences: dict[object, Node] = {}  # shared, as a softmax by hand must read one tensor twice
     for user in effects.nodes[:-1] if effects.writes else ():
         for arg in filter(nodes.is_tensor, user.all_input_nodes):
             if (write := effects.last_write(arg, user)) is None:
                 continue
-            with graph.inserting_before(user):
-                if _covers(write, arg):
-                    fresh = splice(graph, lambda x, like: x.view_as(like), [write, arg], user, mode)
-                else:
-                    fresh = graph.call_function(torch.ops.aten.alias.default, (arg,))
-                    fresh.meta = nodes.inherited(user) | {
-                        "val": nodes.value(arg),
-                        nodes.OPAQUE: True,
-                    }
-            user.replace_input_with(arg, fresh)
+            key = arg, write, nodes.modes(user)
+            if key not in fences:
+                with graph.inserting_before(user):
+                    fences[key] = _fence(arg, write, user, mode)
+            user.replace_input_with(arg, fences[key])
+
+
+def _fence(x: Node, write: Node, user: Node, mode: Mode) -> Node:
+    if _covers(write, x):
+        return splice(x.graph, lambda y, like: y.view_as(like), [write, x], user, mode)
+    alias = x.graph.call_function(torch.ops.aten.alias.default, (x,))
+    alias.meta = nodes.inherited(user) | {"val": nodes.value(x), nodes.OPAQUE: True}
+    return alias
 
 
 def _covers(write: Node, x: Node) -> bool:

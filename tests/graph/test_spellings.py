@@ -176,6 +176,16 @@ def test_a_mask_written_through_a_view():
     assert_fused(with_scores(hide), *qkv(), future())
 
 
+def test_a_softmax_by_hand_after_a_write_through_a_view():
+    def attention(q, k, v):
+        s = q @ k.mT
+        s.view(6, N, N).masked_fill_(future(), -INF)
+        e = (s - s.amax(-1, keepdim=True)).exp()
+        return e / e.sum(-1, keepdim=True) @ v
+
+    assert_fused(attention, *qkv())
+
+
 def test_a_bias_changed_in_place_on_the_way_in():
     assert_fused(with_scores(lambda s, bias: s + bias.mul_(2)), *qkv(), torch.randn(N, N))
 
