@@ -1,4 +1,8 @@
-"""Generated programs against eager. ATTN_REWRITE_SEEDS=start:stop runs more of them."""
+"""Generated programs against eager. ATTN_REWRITE_SEEDS=start:stop runs more of them.
+
+In a long run, about one program in a hundred fails on a half-precision gradient that cancels to
+almost nothing. Compare both sides with float64 before taking that for a fault: eager rounds too.
+"""
 
 import os
 
