@@ -75,9 +75,8 @@ def _fold(module: GraphModule, group: list[Node], order: dict[Node, int]) -> Non
 def _as_literal(module: GraphModule, x: Tensor) -> Node:
     name = f"folded_{len(vars(module))}"
     setattr(module, name, x)
-    return module.graph.call_function(
-        torch.ops.aten.lift_fresh_copy.default, (module.graph.get_attr(name),)
-    )
+    stored = module.graph.create_node("get_attr", name)  # get_attr() warns unless it is a buffer
+    return module.graph.call_function(torch.ops.aten.lift_fresh_copy.default, (stored,))
 
 
 def _as_band(module: GraphModule, x: Tensor) -> Node | None:
