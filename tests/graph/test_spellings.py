@@ -176,16 +176,6 @@ def test_a_mask_written_through_a_view():
     assert_fused(with_scores(hide), *qkv(), future())
 
 
-def test_a_softmax_by_hand_after_a_write_through_a_view():
-    def attention(q, k, v):
-        s = q @ k.mT
-        s.view(6, N, N).masked_fill_(future(), -INF)
-        e = (s - s.amax(-1, keepdim=True)).exp()
-        return e / e.sum(-1, keepdim=True) @ v
-
-    assert_fused(attention, *qkv())
-
-
 def test_a_bias_changed_in_place_on_the_way_in():
     assert_fused(with_scores(lambda s, bias: s + bias.mul_(2)), *qkv(), torch.randn(N, N))
 
@@ -246,6 +236,13 @@ def fills_through_a_reshape(q, k, v, hidden):
     return s.softmax(-1) @ v
 
 
+def fills_through_a_reshape_then_softmax_by_hand(q, k, v, hidden):
+    s = q @ k.mT
+    s.view(6, N, N).masked_fill_(hidden, -INF)
+    e = (s - s.amax(-1, keepdim=True)).exp()
+    return e / e.sum(-1, keepdim=True) @ v
+
+
 def expands_the_maximum(q, k, v, hidden):
     s = q @ k.mT
     return F.softmin(-s, -1) @ v + (s - s.max(-1, keepdim=True)[0].expand_as(s)).softmax(-1) @ v
@@ -261,6 +258,7 @@ def bounds_infinities(q, k, v, hidden):
     [
         (fills_by_index, 1),
         (fills_through_a_reshape, 1),
+        (fills_through_a_reshape_then_softmax_by_hand, 1),
         (expands_the_maximum, 2),
         (bounds_infinities, 1),
     ],
