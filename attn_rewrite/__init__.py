@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attn_rewrite.backend import compiled_report
+    from attn_rewrite.entry.backend import compiled_report
+    from attn_rewrite.entry.fx import rewrite
     from attn_rewrite.inspection.inspector import Inspector, assert_equivalent, inspect
     from attn_rewrite.kernels.functional import flash_attention, logsparse_attention
-    from attn_rewrite.rewriting import rewrite
 
 __all__ = [
     "Inspector",
@@ -21,8 +21,8 @@ __all__ = [
 
 # Loaded on first use, so that `attn-rewrite --help` does not wait for torch.
 _HOMES = {
-    "compiled_report": "backend",
-    "rewrite": "rewriting",
+    "compiled_report": "entry.backend",
+    "rewrite": "entry.fx",
     "inspect": "inspection.inspector",
     "assert_equivalent": "inspection.inspector",
     "Inspector": "inspection.inspector",

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from attn_rewrite import internals
-from attn_rewrite.kernels.choice import KERNELS
+from attn_rewrite.internals import compilers
+from attn_rewrite.kernels.registry import CHOICES
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
-    "kernel": KERNELS,
+    "kernel": CHOICES,
     "verify": (True, False),
     "compiler": ("inductor", "aot_eager"),
     "approximate": (None, "logsparse"),
@@ -32,10 +32,10 @@ class Options:
     def parse(cls, given: Mapping[str, Any] | None = None, mode: str | None = None) -> "Options":
         names = [option.name for option in fields(cls) if option.name != "inductor"]
         own: dict[str, Any] = {}
-        inductor = internals.inductor_mode(mode) if mode else {}
+        inductor = compilers.inductor_mode(mode) if mode else {}
         for key, value in (given or {}).items():
             key = key.replace("-", "_")
-            if key not in names and key not in (theirs := internals.inductor_options()):
+            if key not in names and key not in (theirs := compilers.inductor_options()):
                 ours = difflib.get_close_matches(key, names, 1)
                 nearest = ours or difflib.get_close_matches(key, [*names, *theirs], 1, 0)
                 raise ValueError(f"unknown option {key!r}; the nearest is {nearest[0]!r}")

@@ -8,18 +8,21 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from attn_rewrite import internals
-from attn_rewrite.graph import approximate, nodes, targets
-from attn_rewrite.graph.fusion import Fusion, Symbols, problems, symbols_of
-from attn_rewrite.graph.match import match
-from attn_rewrite.graph.normalise import normalise
-from attn_rewrite.graph.replace import replace
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.match import approximate
+from attn_rewrite.graph.match.search import match
+from attn_rewrite.graph.normalise import targets
+from attn_rewrite.graph.normalise.pipeline import normalise
+from attn_rewrite.graph.replace.fusion import Fusion, Symbols, problems, symbols_of
+from attn_rewrite.graph.replace.rebuild import replace
 from attn_rewrite.graph.site import Refusal, Site
 from attn_rewrite.graph.splice import symbol_nodes
-from attn_rewrite.kernels.choice import KernelUnavailableError, choose
+from attn_rewrite.internals import dispatch, dynamo, operators
+from attn_rewrite.kernels.registry import KernelUnavailableError, choose
 from attn_rewrite.options import Options
 from attn_rewrite.report import describe
-from attn_rewrite.report.data import Report, SiteReport
+from attn_rewrite.report.data import SiteReport
+from attn_rewrite.report.report import Report
 from attn_rewrite.trial import Candidate, explained, logger, try_all
 
 FAULTS = ("mismatch", "kernel-failed", "trace-failed")  # ours, and not the model's
@@ -33,23 +36,6 @@ class UnfusedError(RuntimeError):
     """Under `strict`, a site was left unfused."""
 
 
-def rewrite(
-    graph_module: GraphModule, example_inputs: Sequence[Any], **options: Any
-) -> tuple[GraphModule, Report]:
-    """Fuse the attention in an FX graph. Takes the backend's options as keywords.
-
-    Returns a new graph, or the given one if nothing was fused, and a report. The new graph shares
-    the old one's parameters, and is specialised to the examples' shapes, which it checks.
-    """
-    rewriting = Rewriting(graph_module, example_inputs, Options.parse(options))
-    rewriting.try_on(example_inputs)
-    result = rewriting.result()
-    rewriting.announce()
-    if result is not graph_module:
-        _assert_shapes(result)
-    return result, rewriting.report
-
-
 class Rewriting:
     """One graph on its way through the pass. A fault of ours costs the fusion, never the model."""
 
@@ -59,13 +45,13 @@ class Rewriting:
         self._candidates: list[Candidate] = []
         if not (suspects := targets.softmaxes(module)):
             return
-        if any(map(internals.is_function_transform, module.graph.nodes)):
+        if any(map(operators.is_function_transform, module.graph.nodes)):
             self._decline(suspects, "inside-transform", "it runs under a torch.func transform")
             return
         try:
             self._match(inputs)
         except Exception as error:
-            if isinstance(error, KernelUnavailableError) or internals.is_restart(error):
+            if isinstance(error, KernelUnavailableError) or dynamo.is_restart(error):
                 raise
             self._candidates.clear()
             self._decline(suspects, "trace-failed", explained("the graph could not be read", error))
@@ -126,7 +112,7 @@ class Rewriting:
             sparse = approximate.restricted(site, options.logsparse_window)
             site, report.approximate = sparse or site, sparse is not None
         fakes = problems(site, {node: nodes.value(node) for node in site.inputs}, symbols)
-        kernels = [choose(options.kernel, problem, sparse=report.approximate) for problem in fakes]
+        kernels = [choose(options.kernel, problem) for problem in fakes]
         report.rewritten, report.kernel = True, kernels[0]
         self._candidates.append(Candidate(Fusion(site, kernels), report))
         return report
@@ -136,7 +122,7 @@ class Rewriting:
 
 
 def are_real(inputs: Sequence[Any]) -> bool:
-    return not any(internals.is_fake(x) or x.is_meta for x in inputs if isinstance(x, Tensor))
+    return not any(dispatch.is_fake(x) or x.is_meta for x in inputs if isinstance(x, Tensor))
 
 
 def _inside(module: str, pattern: str) -> bool:
@@ -145,15 +131,3 @@ def _inside(module: str, pattern: str) -> bool:
 
 def _listed(sites: Sequence[SiteReport]) -> str:
     return "\n".join(f"attention at {site.location} runs unfused: {site.reason}" for site in sites)
-
-
-def _assert_shapes(module: GraphModule) -> None:
-    graph = module.graph
-    start = next(node for node in graph.nodes if node.op != "placeholder")
-    with graph.inserting_before(start):
-        for node in filter(nodes.is_tensor, graph.find_nodes(op="placeholder")):
-            if all(isinstance(size, int) for size in nodes.shape(node)):
-                graph.call_function(
-                    internals.assert_metadata, (node, nodes.shape(node), None, nodes.dtype(node))
-                )
-    module.recompile()

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from attn_rewrite import internals
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects
-from attn_rewrite.graph.fusion import Fusion, Symbols, problems, symbols_of
+from attn_rewrite.graph.replace.fusion import Fusion, Symbols, problems, symbols_of
 from attn_rewrite.graph.splice import concrete, symbol_nodes
+from attn_rewrite.internals import dispatch
+from attn_rewrite.kernels.registry import KERNELS
 from attn_rewrite.kernels.survey import survey
 from attn_rewrite.options import Options
 from attn_rewrite.report import describe
@@ -40,9 +41,9 @@ class Candidate:
     @property
     def has_shaped_mask(self) -> bool:
         """Whether a look at the mask could change the kernel."""
-        masks = [map_.spec.visibility for map_ in self.fusion.site.maps]
+        masks = [term.spec.visibility for term in self.fusion.site.terms]
         shaped = any(mask.by_age is not TRUE or mask.by_pair is not TRUE for mask in masks)
-        return shaped and "sdpa" not in self.fusion.kernels
+        return shaped and any(KERNELS[name].walks_diagonals for name in self.fusion.kernels)
 
 
 def explained(what: str, error: Exception) -> str:
@@ -64,20 +65,22 @@ def try_all(
         output: [*boundary(site), *given, *(symbolic[s] for s in symbols_of(site))]
         for output, site in sites.items()
     }
-    learning = Effects(module.graph).needs_grad
+    needs_grad = Effects(module.graph).needs_grad
 
     def visit(output: Node, env: Mapping[Node, Any]) -> Tensor:
         candidate = pending.pop(output)
         symbols = {symbol: env[node] for symbol, node in symbolic.items() if node in env}
         values = {node: env[node] for node in needs[output]}
         try:
-            return _try(candidate, values, symbols, learning if output in learning else (), options)
+            return _try(
+                candidate, values, symbols, needs_grad if output in needs_grad else (), options
+            )
         except Exception as error:
             candidate.drop("kernel-failed", explained("the kernel failed", error))
             return _stand_in(output, symbols)
 
     try:
-        with internals.real_tensors():
+        with dispatch.real_tensors():
             dry_run(module, inputs, needs, visit)
     except Exception as error:
         for candidate in pending.values():
@@ -88,7 +91,7 @@ def _try(
     candidate: Candidate,
     values: Mapping[Node, Any],
     symbols: Symbols,
-    learning: Collection[Node],
+    needs_grad: Collection[Node],
     options: Options,
 ) -> Tensor:
     replay, report = Replay(values, symbols), candidate.report
@@ -101,7 +104,7 @@ def _try(
     restriction = Restriction(fusion.site, symbols, options.logsparse_window)
     edits = restriction.edits if report.approximate else {}
     try:
-        verdict = check(fusion, values, symbols, learning, edits)
+        verdict = check(fusion, values, symbols, needs_grad, edits)
     except TooLargeError as step:
         report.findings.append(f"not verified: {step} is too large to replay")
         return fusion(inputs, symbols)
@@ -109,7 +112,7 @@ def _try(
     report.sampled_rows, report.weight_lost = verdict.sampled_rows, restriction.weight_lost
     if not verdict.passed:
         candidate.drop("mismatch", f"verification failed: {verdict.difference}")
-    elif "triton" in fusion.kernels and any(m.spec != m.without_dropout for m in fusion.site.maps):
+    elif any(m.spec != m.without_dropout for m in fusion.site.terms):
         fusion(inputs, symbols)  # the variant with dropout must compile too
     return verdict.output
 
@@ -117,14 +120,11 @@ def _try(
 def _fit_to_mask(candidate: Candidate, inputs: Mapping[Node, Tensor], symbols: Symbols) -> None:
     site = candidate.fusion.site
     patterns = [survey(problem) for problem in problems(site, inputs, symbols)]
-    maps = [map_.changed(seen.hinted) for map_, seen in zip(site.maps, patterns, strict=True)]
-    kernels = [
-        "sparse" if kernel == "tiled" and seen.scattered else kernel
-        for kernel, seen in zip(candidate.fusion.kernels, patterns, strict=True)
-    ]
-    candidate.fusion = Fusion(replace(site, maps=tuple(maps)), kernels)
-    by_diagonals = kernels[0] == "triton" and patterns[0].diagonals
-    candidate.report.kernel = "triton-sparse" if by_diagonals else kernels[0]
+    terms = [term.changed(seen.hinted) for term, seen in zip(site.terms, patterns, strict=True)]
+    candidate.fusion = replace(candidate.fusion, site=replace(site, terms=tuple(terms)))
+    kernel = KERNELS[candidate.fusion.kernels[0]]
+    if kernel.walks_diagonals and patterns[0].diagonals:
+        candidate.report.kernel = f"{kernel.name}-sparse"
     describe.add_pattern(candidate.report, patterns[0])
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import attn_rewrite
+from attn_rewrite.kernels.registry import KERNELS
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -115,3 +116,9 @@ def largest_allocation(work):
         work()
     events = profile.profiler.kineto_results.events()
     return max(event.nbytes() for event in events if event.name() == "[memory]")
+
+
+def break_kernels(monkeypatch, **functions):
+    """Give every kernel these functions in place of its own."""
+    for name, kernel in KERNELS.items():
+        monkeypatch.setitem(KERNELS, name, kernel._replace(**functions))

@@ -14,7 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import attn_rewrite
-from attn_rewrite.kernels.choice import KernelUnavailableError
+from attn_rewrite.kernels.registry import KernelUnavailableError
 from attn_rewrite.rewriting import UnfusedError
 from tests.support import Compiled, ages, assert_fused, largest_allocation, leaf, plain, qkv
 

@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from attn_rewrite.kernels import ops
+from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.rewriting import UnfusedWarning
-from tests.support import Compiled, ages
+from tests.support import Compiled, ages, break_kernels
 
 N = 24
 
@@ -91,9 +91,7 @@ def rank_main(rank, store):
     assert [(site.rewritten, site.verified) for site in sites] == [(True, rank == 0 or None)] * 2
 
     if rank == 0:  # a rank whose kernel is wrong falls back alone
-        tiled = ops.implementation("tiled")
-        wrong = tiled._replace(forward=lambda problem: [x * 2 for x in tiled.forward(problem)])
-        ops.implementation = lambda name: wrong
+        break_kernels(pytest.MonkeyPatch(), forward=lambda p: [x * 2 for x in tiled.forward(p)])
         with pytest.warns(UnfusedWarning):
             assert [site.rewritten for site in compare(ddp, mesh)] == [False, False]
     else:

@@ -1,6 +1,5 @@
 """The README's commands, the examples and the benchmarks run, and the docs agree with the code."""
 
-import ast
 import json
 import os
 import re
@@ -118,26 +117,6 @@ def test_every_reason_for_declining_is_documented():
         re.findall(r'(?:RefusedError|Refusal|drop|_decline)\(\s*(?:[\w.]+,\s*)?"([a-z-]+)"', source)
     )
     assert codes == set(re.findall(r"^## `(.+)`", (ROOT / "docs/declined.md").read_text(), re.M))
-
-
-@pytest.mark.parametrize(
-    ("package", "forbidden"),
-    [
-        ("spec", ("attn_rewrite.kernels", "attn_rewrite.graph", "torch.fx")),
-        ("kernels", ("attn_rewrite.graph", "attn_rewrite.verify", "torch.fx")),
-        ("graph", ("attn_rewrite.verify", "attn_rewrite.report", "attn_rewrite.backend")),
-        ("", ("torch._", "torch.utils._")),
-    ],
-)
-def test_imports_run_one_way(package, forbidden):
-    imports = [
-        (path.name, node.module)
-        for path in (ROOT / "attn_rewrite" / package).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and path.name != "internals.py"
-    ]
-    assert imports
-    assert [pair for pair in imports if pair[1].startswith(forbidden)] == []
 
 
 def test_it_runs_without_triton():

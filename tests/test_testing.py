@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from attn_rewrite import Inspector, assert_equivalent
-from attn_rewrite.kernels import ops
 from attn_rewrite.kernels.problem import Gradients
+from attn_rewrite.kernels.tiled import kernel as tiled
 from examples.standard_attention import StandardAttention
+from tests.support import break_kernels
 
 
 @pytest.fixture
@@ -19,19 +20,16 @@ def x():
 
 
 def break_kernel(monkeypatch, side):
-    right = ops.implementation("tiled")
-
     def forward(problem):
-        out, statistics = right.forward(problem)
+        out, statistics = tiled.forward(problem)
         out[1, 0, 5, 3] += 1
         return out, statistics
 
     def backward(*args):
-        d = right.backward(*args)
+        d = tiled.backward(*args)
         return Gradients(d.q, d.k, 1.5 * d.v, d.sink, d.operands)
 
-    wrong = right._replace(**{side: {"forward": forward, "backward": backward}[side]})
-    monkeypatch.setattr(ops, "implementation", lambda kernel: wrong)
+    break_kernels(monkeypatch, **{side: {"forward": forward, "backward": backward}[side]})
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attn_rewrite import internals
+import attn_rewrite
 from attn_rewrite.cli import hub, target
 from attn_rewrite.cli.arguments import InputSpec
 from attn_rewrite.cli.console import Exit, UsageError, brief, complain, progress, stdout_kept_clean
@@ -22,14 +22,17 @@ from attn_rewrite.cli.inputs import Inputs, build
 from attn_rewrite.cli.target import Loaded
 from attn_rewrite.inspection.inspector import Inspector
 from attn_rewrite.inspection.workload import InspectionError
-from attn_rewrite.report.data import Report
+from attn_rewrite.internals import trees
+from attn_rewrite.report.report import Report
 from attn_rewrite.report.text import printable
 from attn_rewrite.report.units import format_shape
 
 PLOT_LENGTHS = (512, 1024, 2048, 4096, 8192)
 PLOT_FORMATS = (".png", ".svg", ".pdf", ".jpg")
 _PASSED_ON = ("kernel", "compiler", "approximate", "logsparse_window", "logsparse_modules")
-_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (internals.__file__, torch.__file__))
+_LIBRARIES = tuple(
+    f"{Path(file).parent}{os.sep}" for file in (attn_rewrite.__file__, torch.__file__)
+)
 
 
 def run(arguments: Namespace) -> Exit:
@@ -122,7 +125,7 @@ def _inputs(loaded: Loaded, specs: Sequence[InputSpec], floats: torch.dtype, cas
         return build(loaded.model, specs, floats)
     if loaded.get_inputs:
         loaded.notes.append("The input is from the file's get_inputs(). --input overrides it.")
-        return internals.tree_map_only(
+        return trees.tree_map_only(
             Tensor,
             lambda x: x.to(floats) if casts and x.is_floating_point() else x,
             target.call_arguments(loaded.get_inputs()),

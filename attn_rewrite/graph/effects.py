@@ -9,8 +9,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from attn_rewrite import internals
 from attn_rewrite.graph.nodes import OPAQUE, arguments, dtype, is_tensor, modes, name, value
+from attn_rewrite.internals import operators, trees
 
 WRITES = "attn_rewrite.writes"  # in an opaque node's meta: it changed one of its arguments
 LEARNS = "attn_rewrite.learns"  # in an input's meta: it requires a gradient
@@ -18,7 +18,7 @@ Inputs = Mapping[Node, Sequence[Node]]
 
 
 def storages(node: Node) -> set[StorageWeakRef]:
-    tensors = [x for x in internals.tree_leaves(value(node)) if isinstance(x, torch.Tensor)]
+    tensors = [x for x in trees.tree_leaves(value(node)) if isinstance(x, torch.Tensor)]
     return {StorageWeakRef(x.untyped_storage()) for x in tensors if x.layout == torch.strided}
 
 
@@ -26,11 +26,11 @@ def written(node: Node) -> list[Node]:
     """The arguments that `node` changes in place."""
     if WRITES in node.meta:
         return node.all_input_nodes
-    if (schema := internals.schema(node.target)) is None:
+    if (schema := operators.schema(node.target)) is None:
         return []
     statistics = ("running_mean", "running_var")  # normalisations do not declare these writes
     names = [a.name for a in schema.arguments if a.is_write or a.name in statistics]
-    targets = internals.tree_leaves([arguments(node)[n] for n in names]) if names else []
+    targets = trees.tree_leaves([arguments(node)[n] for n in names]) if names else []
     return [x for x in targets if isinstance(x, Node)]
 
 
@@ -86,7 +86,7 @@ class Effects:
             targets = [] if node in inputs else written(node)
             if (
                 node.op == "placeholder"
-                or (roots is None and (node.op == "output" or _acts(node)))
+                or (roots is None and (node.op == "output" or has_side_effects(node)))
                 or any(storages(target) & observed for target in targets)
             ):
                 live.add(node)
@@ -97,7 +97,7 @@ class Effects:
         return live
 
 
-def _acts(node: Node) -> bool:
+def has_side_effects(node: Node) -> bool:
     """Whether `node` may be there for something other than its value."""
     if node.op == "get_attr" or name(node) == "getitem":
         return False

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from attn_rewrite import internals
+from attn_rewrite.internals import dispatch, operators, symbolics
 
 Size = Any  # an int, or a sympy expression under dynamic shapes
 OPAQUE = "attn_rewrite.opaque"  # in a node's meta: never look inside
@@ -42,7 +42,7 @@ def name(node: object) -> str:
     """The ATen op, without its overload or underscores: `add_.Tensor` is "add"."""
     if not isinstance(node, Node) or node.op != "call_function" or OPAQUE in node.meta:
         return ""
-    if internals.schema(node.target) is not None:
+    if operators.schema(node.target) is not None:
         namespace, _, op = str(node.target).partition(".")
         return op.partition(".")[0].strip("_") if namespace == "aten" else str(node.target)
     return getattr(node.target, "__name__", "")
@@ -50,7 +50,7 @@ def name(node: object) -> str:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen node's arguments by name, in the schema's order, defaults included."""
-    schema = internals.schema(node.target)
+    schema = operators.schema(node.target)
     assert schema is not None
     return {
         arg.name: node.args[n]
@@ -74,7 +74,7 @@ def dtype(node: Node) -> torch.dtype:
 
 def size(x: int | torch.SymInt | Node) -> Size:
     x = value(x) if isinstance(x, Node) else x
-    return _cancelled(internals.symbolic(x)) if isinstance(x, torch.SymInt) else x
+    return _cancelled(symbolics.symbolic(x)) if isinstance(x, torch.SymInt) else x
 
 
 @lru_cache(4096)
@@ -82,7 +82,7 @@ def _cancelled(x: Size) -> Size:
     """`view(-1, ...)` leaves divisions that come out even."""
     return plain(
         x.replace(
-            internals.FloorDiv, lambda a, b: sympy.S(quotient(a, b) or internals.FloorDiv(a, b))
+            symbolics.FloorDiv, lambda a, b: sympy.S(quotient(a, b) or symbolics.FloorDiv(a, b))
         )
     )
 
@@ -93,7 +93,7 @@ def shape(node: Node) -> tuple[Size, ...]:
 
 def example_shape(node: Node) -> tuple[int, ...]:
     """The shape on the example inputs."""
-    return tuple(map(internals.hint, value(node).shape))
+    return tuple(map(symbolics.hint, value(node).shape))
 
 
 def plain(x: Size) -> Size:
@@ -137,14 +137,14 @@ def inherited(node: Node) -> dict[str, Any]:
 
 
 def changes_in_place(node: Node) -> bool:
-    schema = internals.schema(node.target)
+    schema = operators.schema(node.target)
     return schema is not None and schema.is_mutable
 
 
 def is_plain(node: Node) -> bool:
     """Whether `node` is an ordinary dense tensor."""
     x = value(node)
-    return x.layout == torch.strided and not (x.is_nested or internals.is_subclass(x))
+    return x.layout == torch.strided and not (x.is_nested or dispatch.is_subclass(x))
 
 
 def described(node: Node) -> str:

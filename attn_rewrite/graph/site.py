@@ -33,7 +33,7 @@ class Arrangement:
 
 
 @dataclass(frozen=True)
-class Map:
+class SoftmaxTerm:
     """One softmax with its queries and keys."""
 
     spec: Attention
@@ -47,7 +47,7 @@ class Map:
     scores: Node  # the softmax's input
     dims: tuple[int | None, int]  # its query dimension, if there is exactly one, and its key's
 
-    def changed(self, change: Callable[[Attention], Attention]) -> "Map":
+    def changed(self, change: Callable[[Attention], Attention]) -> "SoftmaxTerm":
         return replace(self, spec=change(self.spec), without_dropout=change(self.without_dropout))
 
     @property
@@ -61,7 +61,7 @@ class Site:
     """`output` is the sum, over the maps, of their weights times `v`."""
 
     output: Node
-    maps: tuple[Map, ...]
+    terms: tuple[SoftmaxTerm, ...]
     v: Arrangement
     split: Shape  # of a kernel's result, into the output's dimensions
     order: tuple[int, ...]  # and their order
@@ -71,11 +71,11 @@ class Site:
 
     @property
     def inputs(self) -> list[Node]:
-        return list(dict.fromkeys([self.v.node, *(x for map_ in self.maps for x in map_.inputs)]))
+        return list(dict.fromkeys([self.v.node, *(x for term in self.terms for x in term.inputs)]))
 
     @property
     def softmax(self) -> Node:
-        return self.maps[0].softmax
+        return self.terms[0].softmax
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from attn_rewrite import internals
 from attn_rewrite.graph import nodes
+from attn_rewrite.internals import dispatch, operators, symbolics, tracing
 
 
 def splice(
@@ -16,30 +16,30 @@ def splice(
     function: Callable[..., Any],
     args: Sequence[Node],
     like: Node,
-    mode: internals.FakeTensorMode,
+    mode: dispatch.FakeTensorMode,
 ) -> Any:
     """Trace `function(*args)` in at the insertion point, with `like`'s meta. Returns its nodes."""
-    with internals.no_autocast():
+    with operators.no_autocast():
         # Fresh tensors, because the tracer would merge two arguments that are one object.
         with mode:
             fakes = [
                 x.detach() if isinstance(x, torch.Tensor) else x for x in map(nodes.value, args)
             ]
-        traced = internals.trace(function, fakes, mode).graph
+        traced = tracing.trace(function, fakes, mode).graph
     copies = dict(zip(traced.find_nodes(op="placeholder"), args, strict=True))
     result = graph.graph_copy(traced, copies)
     outside = True  # of a block in which `function` turns autocast off
     for copy in list(copies.values())[len(args) :]:
         copy.meta.pop("nn_module_stack", None)
         copy.meta |= nodes.inherited(like)
-        if copy.target is internals.enter_autocast or copy.target is internals.exit_autocast:
-            outside = copy.target is internals.exit_autocast
+        if copy.target is operators.enter_autocast or copy.target is operators.exit_autocast:
+            outside = copy.target is operators.exit_autocast
         elif not outside:
             copy.meta[nodes.MODES] = nodes.modes(like)._replace(autocast=())
     return result
 
 
-def substitute(node: Node, function: Callable[..., Any], mode: internals.FakeTensorMode) -> None:
+def substitute(node: Node, function: Callable[..., Any], mode: dispatch.FakeTensorMode) -> None:
     """Replace `node` by a trace of `function`, called with the same arguments."""
     inputs = node.all_input_nodes
 
@@ -68,4 +68,4 @@ def free_symbols(sizes: Iterable[nodes.Size]) -> list[Any]:
 
 
 def concrete(sizes: Iterable[nodes.Size], symbols: Mapping[Any, Any]) -> list[Any]:
-    return [internals.evaluate(size, symbols) for size in sizes]
+    return [symbolics.evaluate(size, symbols) for size in sizes]

@@ -10,12 +10,12 @@ import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from attn_rewrite import internals
-from attn_rewrite.backend import compile_graph
+from attn_rewrite.entry.backend import compile_graph
 from attn_rewrite.inspection.workload import InspectionError, invoke
-from attn_rewrite.kernels.choice import KernelUnavailableError
+from attn_rewrite.internals import dynamo, operators
+from attn_rewrite.kernels.registry import KernelUnavailableError
 from attn_rewrite.options import Options
-from attn_rewrite.report.data import Report
+from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, UnfusedWarning
 
 Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -24,13 +24,13 @@ Backend = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 @contextlib.contextmanager
 def compiled(backend: Backend) -> Iterator[Callable[..., Any]]:
     """`invoke`, compiled. Dynamo forgets it afterwards."""
-    with internals.private_dynamo(), warnings.catch_warnings(), silenced(internals.ITEM_LOG):
+    with dynamo.private_dynamo(), warnings.catch_warnings(), silenced(dynamo.ITEM_LOG):
         warnings.simplefilter("ignore", UnfusedWarning)  # the report says as much
         warnings.filterwarnings("ignore", module=r"torch\._dynamo")  # and of graph breaks
         try:
             yield torch.compile(invoke, backend=backend, dynamic=False)
         except Exception as error:
-            if isinstance(cause := internals.backend_error(error), KernelUnavailableError):
+            if isinstance(cause := dynamo.backend_error(error), KernelUnavailableError):
                 raise InspectionError(str(cause)) from None
             raise
 
@@ -73,7 +73,7 @@ def _hide_our_frames(module: GraphModule) -> None:
 
 def _recomputing(module: GraphModule) -> GraphModule:
     """A checkpoint in a graph is only a hint to the compiler, so make it a real one."""
-    for node in module.graph.find_nodes(op="call_function", target=internals.checkpoint_op()):
+    for node in module.graph.find_nodes(op="call_function", target=operators.checkpoint_op()):
         node.target, node.kwargs = _checkpointed, {}
         module.recompile()
     return module

@@ -11,7 +11,8 @@ from attn_rewrite.inspection.capture import Capture, compiled
 from attn_rewrite.inspection.runs import random_state
 from attn_rewrite.inspection.workload import Workload
 from attn_rewrite.options import Options
-from attn_rewrite.report.data import Report, SiteReport
+from attn_rewrite.report.data import SiteReport
+from attn_rewrite.report.report import Report
 from attn_rewrite.report.text import printable
 from attn_rewrite.rewriting import FAULTS
 from attn_rewrite.verify.compare import Difference, difference, magnitude, rounding

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attn_rewrite import internals
 from attn_rewrite.inspection import equivalence
 from attn_rewrite.inspection.study import Study
 from attn_rewrite.inspection.workload import InspectionError, Workload
+from attn_rewrite.internals import dynamo
 from attn_rewrite.options import Options
-from attn_rewrite.report.data import Report
+from attn_rewrite.report.report import Report
 from attn_rewrite.report.units import parse_bytes
 
 
@@ -95,7 +95,7 @@ class Inspector:
     def _workload(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workload:
         if isinstance(model, type) or not callable(model):
             raise InspectionError(f"the model must be a module or a function, not {model!r}")
-        model = internals.uncompiled(model)
+        model = dynamo.uncompiled(model)
         found = Workload(model, args, kwargs, torch.device("cpu"))
         tensors = [x for x in (*found.inputs.values(), *found.state.values()) if torch.is_tensor(x)]
         placed = (x.device for x in tensors if x.device.type not in ("cpu", "meta"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from attn_rewrite.inspection.forecast import Extrapolation, Forecast
-from attn_rewrite.report.data import Report
+from attn_rewrite.report.report import Report
 from attn_rewrite.report.units import format_bytes
 
 UNROLLS = (

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
-from attn_rewrite import internals
 from attn_rewrite.inspection.capture import Capture, compiled, silenced
 from attn_rewrite.inspection.workload import Workload
+from attn_rewrite.internals import dispatch
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.memory.ledger import Ledger
 from attn_rewrite.report.memory.measure import measure
@@ -69,7 +69,7 @@ def predicted(workload: Workload, target: str, capture: Capture | None = None) -
             assert capture
             with device_rules():
                 if graph is None:
-                    with ledger.paused(), internals.real_tensors():
+                    with ledger.paused(), dispatch.real_tensors():
                         graph = capture(module, inputs)
                 outside = ledger.softmaxes
                 result = graph(*inputs)
@@ -114,11 +114,11 @@ def _through(backend: Any) -> contextlib.AbstractContextManager[Any]:
 def _faking(ledger: Ledger) -> Iterator[None]:
     """Tell the limits of fake tensors from the model's errors, and keep both out of the log."""
     try:
-        with silenced(internals.FakeTensorMode.__module__):
+        with silenced(dispatch.FakeTensorMode.__module__):
             yield
     except Exception as error:
         check_failed = ledger.guessed and isinstance(error, AssertionError | ValueError)
-        if check_failed or internals.is_fake_limit(error):
+        if check_failed or dispatch.is_fake_limit(error):
             raise NeedsValuesError(f"fake tensors cannot run the model: {error}") from error
         raise
 

@@ -13,9 +13,10 @@ from attn_rewrite.inspection.length import likeliest_length, unrolls, with_lengt
 from attn_rewrite.inspection.runs import NeedsValuesError, Run, measured, predicted
 from attn_rewrite.inspection.workload import InspectionError, Workload
 from attn_rewrite.options import Options
-from attn_rewrite.report.data import Peaks, Report, Setup, SiteReport
+from attn_rewrite.report.data import Peaks, Setup, SiteReport
 from attn_rewrite.report.memory.ledger import TooLongError
 from attn_rewrite.report.memory.measure import room
+from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import FAULTS
 
 SHORT_LENGTH = 512  # at which sites are verified when the given length is not run

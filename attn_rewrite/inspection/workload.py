@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attn_rewrite import internals
 from attn_rewrite.inspection.replica import Blank, captured, recaptured, replicate, tensors_in
+from attn_rewrite.internals import dispatch
 from attn_rewrite.report.units import format_shape
 from attn_rewrite.spec.expr import dtype_name
 
@@ -184,7 +184,7 @@ def _compact(x: Tensor) -> Tensor:
 def _empty(x: Tensor | Blank, shape: tuple[int, ...], device: torch.device) -> Tensor:
     if isinstance(x, Blank) or x.shape != shape or x.layout != torch.strided:
         return torch.empty(shape, dtype=x.dtype, device=device)
-    with internals.real_tensors():
+    with dispatch.real_tensors():
         like = torch.empty_like(_compact(x.detach()), device="meta")
     made = torch.empty_strided(like.shape, like.stride(), dtype=x.dtype, device=device)
     return made if like.shape == shape else made.expand(shape)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from attn_rewrite.kernels import choice
+from attn_rewrite.kernels import registry
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.spec import expr
@@ -123,7 +123,7 @@ def _attention(
     )
     sizes = [k.shape[-2] - q.shape[-2], min(window or 0, 2**30), k.shape[-2], *q.shape[:-1]]
     problem = Problem(spec, q, k, v, None, operands, sizes)
-    chosen = choice.choose(kernel, problem, sparse=sparse is not None)
+    chosen = registry.choose(kernel, problem)
     out = attend(chosen, problem)
     return out[0] if unbatched else out
 

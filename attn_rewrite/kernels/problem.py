@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from attn_rewrite.spec.attention import Attention
+
+Result = Literal["out", "q", "k", "v"]
+RESULTS: tuple[Result, ...] = get_args(Result)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Problem:
     sink: Tensor | None = None  # [*batch, queries]: a logit that joins the softmax with no value
     operands: Sequence[Tensor] = ()  # what `load` reads
     sizes: Sequence[int] = ()  # what `size` reads
+    # For the output, dQ, dK and dV in turn, the order in memory of every axis but the last, which
+    # is always innermost. Empty when all four are contiguous.
+    layout: Sequence[int] = ()
 
     @property
     def batch(self) -> torch.Size:
@@ -37,21 +44,33 @@ class Problem:
     def keys(self) -> int:
         return self.k.shape[-2]
 
+    def order(self, result: Result) -> list[int]:
+        """The axes of the output or of a gradient, outermost first."""
+        count = self.q.dim() - 1
+        start = count * RESULTS.index(result)
+        return [*(self.layout[start : start + count] or range(count)), count]
+
     def new_output(self) -> Tensor:
-        """[*batch, queries, value width], contiguous."""
-        return self.v.new_empty((*self.q.shape[:-1], self.v.shape[-1]))
+        """[*batch, queries, value width]"""
+        shape, v = (*self.q.shape[:-1], self.v.shape[-1]), self.v
+        return torch.empty_permuted(shape, self.order("out"), dtype=v.dtype, device=v.device)
+
+    def new_gradient(self, of: Result) -> Tensor:
+        x: Tensor = getattr(self, of)
+        return torch.empty_permuted(x.shape, self.order(of), dtype=x.dtype, device=x.device)
 
     def new_statistics(self) -> Tensor:
-        """[2, *batch, queries], contiguous: each row's maximum and sum, for kernels that save them.
+        """[2, *batch, queries], contiguous: a shift and a total for each row.
 
-        They stay apart because one float32 logsumexp loses log(keys) beside a fill of -1e9.
+        The softmax is exp(score - shift) / total. A row of -inf has a total of 0. The two stay
+        apart because one float32 logsumexp loses log(keys) beside a fill of -1e9.
         """
         return self.q.new_empty((2, *self.q.shape[:-1]), dtype=torch.float32)
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """Each has its input's shape. The op casts it to its input's dtype and makes it contiguous."""
+    """Each has its input's shape. The op gives it its input's dtype and the problem's layout."""
 
     q: Tensor
     k: Tensor
@@ -74,3 +93,8 @@ def summed(gradient: Tensor, x: Tensor) -> Tensor:
         if gradient.shape[dim] != size:
             gradient = gradient.unflatten(dim, (size, -1)).sum(dim + 1)
     return gradient
+
+
+def size_of(*tensors: Tensor) -> int:
+    """In bytes."""
+    return sum(x.numel() * x.element_size() for x in tensors)

@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from attn_rewrite.kernels.problem import Problem
-from attn_rewrite.kernels.tiled.evaluate import Evaluator
-from attn_rewrite.kernels.tiled.tile import Tile, runs
-from attn_rewrite.kernels.triton.band import far_diagonals
+from attn_rewrite.kernels.schedule.band import far_diagonals
+from attn_rewrite.kernels.schedule.evaluate import Evaluator
 from attn_rewrite.spec.algebra import all_of
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import TRUE, walk
@@ -52,13 +51,12 @@ def survey(problem: Problem) -> Pattern:
     everything = all_of(shape, visibility.by_key)
     if everything is TRUE or not queries * keys:
         return Pattern()
-    stripes = list(runs(range(queries), STRIPE_ROWS))
+    stripes = [range(queries)[n : n + STRIPE_ROWS] for n in range(0, queries, STRIPE_ROWS)]
     picks = torch.linspace(0, len(stripes) - 1, min(STRIPES, len(stripes))).round().int().tolist()
-    values = Evaluator(problem, [shape, shape, everything])
     seen, possible = torch.zeros(2, queries + keys - 1)  # by age, the oldest first
     spanned, empty_rows = 0, False
     for rows in (stripes[n] for n in picks):
-        values.at(Tile(tuple(map(range, problem.batch)), rows, range(keys)))
+        values = Evaluator.over(problem, rows, range(keys))
         empty_rows |= not values(everything).any(-1).all()
         visible = values(shape)
         visible = visible.expand(*visible.shape[:-2], len(rows), keys).reshape(-1, len(rows), keys)

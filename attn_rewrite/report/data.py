@@ -1,8 +1,6 @@
 """The report, as plain data."""
 
-import math
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -65,7 +63,7 @@ class Setup:
 
 
 @dataclass
-class Report:
+class ReportData:
     """`inspect` fills in everything. The backend knows only the sites."""
 
     sites: list[SiteReport] = field(default_factory=list)
@@ -76,16 +74,3 @@ class Report:
     verified_length: int | None = None  # set where sites were verified on a shorter input
     output_error: float | None = None  # of the whole model, relative to its largest output
     notes: list[str] = field(default_factory=list)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Ready for strict JSON: a number that is not finite becomes None."""
-        return asdict(self, dict_factory=lambda items: {k: _finite(x) for k, x in items})
-
-    def __str__(self) -> str:
-        from attn_rewrite.report.text import render
-
-        return render(self)
-
-
-def _finite(x: Any) -> Any:
-    return None if isinstance(x, float) and not math.isfinite(x) else x

@@ -5,11 +5,11 @@ import math
 import torch
 from torch.fx import Node
 
-from attn_rewrite import internals
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.contraction import PRODUCTS
 from attn_rewrite.graph.effects import storages
-from attn_rewrite.graph.site import Map, Refusal, Site
+from attn_rewrite.graph.match.contraction import PRODUCTS
+from attn_rewrite.graph.site import Refusal, Site, SoftmaxTerm
+from attn_rewrite.internals import symbolics
 from attn_rewrite.kernels.survey import Pattern
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.spec.attention import scale_of
@@ -42,9 +42,12 @@ def matched(site: Site) -> SiteReport:
     report = _blank(site.softmax, site.output)
     report.original_bytes = _allocated([site.output, *site.interior])
     statistics = 8 * math.prod(nodes.example_shape(site.output)[:-1])
-    report.rewritten_bytes = len(site.maps) * (_allocated([site.output]) + statistics)
-    words = [word for map_ in site.maps for word in _steps(site, map_)]
-    report.recognised = [*dict.fromkeys(words), *[f"{len(site.maps)} maps"] * (len(site.maps) > 1)]
+    report.rewritten_bytes = len(site.terms) * (_allocated([site.output]) + statistics)
+    words = [word for term in site.terms for word in _steps(site, term)]
+    report.recognised = [
+        *dict.fromkeys(words),
+        *[f"{len(site.terms)} maps"] * (len(site.terms) > 1),
+    ]
     report.findings = _findings(site)
     return report
 
@@ -60,7 +63,7 @@ def add_pattern(report: SiteReport, pattern: Pattern) -> None:
 
 def _blank(softmax: Node, owner: Node) -> SiteReport:
     fake = softmax.meta.get("val", softmax.meta.get("example_value"))
-    shape = list(map(internals.hint, getattr(fake, "shape", ())))
+    shape = list(map(symbolics.hint, getattr(fake, "shape", ())))
     dtype = dtype_name(fake.dtype) if isinstance(fake, torch.Tensor) else ""
     file, line = nodes.source(softmax) or (None, None)
     return SiteReport(nodes.module_path(owner), file, line, shape, dtype)
@@ -78,34 +81,34 @@ def _allocated(members: list[Node]) -> int:
     return sum(math.prod(nodes.example_shape(x)) * nodes.dtype(x).itemsize for x in fresh)
 
 
-def _steps(site: Site, map_: Map) -> list[str]:
-    spec = map_.spec
+def _steps(site: Site, term: SoftmaxTerm) -> list[str]:
+    spec = term.spec
     visibility = spec.visibility
-    words = [word for part in walk(spec.score) if part.live and (word := _word(part))]
+    words = [word for part in walk(spec.score) if part.depends_on_scores and (word := _word(part))]
     if visibility.by_key is not TRUE:
         words = [*(word for word in words if word != "mask"), "padding"]
-    words += ["sink"] * (map_.sink is not None) + ["dropout"] * (spec != map_.without_dropout)
-    words += ["gated weights"] * bool(map_.without_dropout.weight.ops - {"weight", "cast"})
-    words += ["shared keys"] * (map_.k.merged[:-2] != map_.q.merged[:-2])
-    stored = [node for node, _ in map_.operands if _is_quadratic(node, map_)]
+    words += ["sink"] * (term.sink is not None) + ["dropout"] * (spec != term.without_dropout)
+    words += ["gated weights"] * bool(term.without_dropout.weight.ops - {"weight", "cast"})
+    words += ["shared keys"] * (term.k.merged[:-2] != term.q.merged[:-2])
+    stored = [node for node, _ in term.operands if _is_quadratic(node, term)]
     return words + ["stored bias"] * bool(stored)
 
 
 def _word(part: Expr) -> str | None:
-    other = [arg for arg in part.args if not arg.live]
+    other = [arg for arg in part.args if not arg.depends_on_scores]
     if part.op in ("mul", "div") and other:
         return "scale" if scale_of(part) or KEY_AXIS not in other[0].axes else "mask"
     if part.op in ("add", "sub") and other:
         fills = other[0].op == "where" and all(side.op == "const" for side in other[0].args[1:])
         return "mask" if fills else "bias"
     if part.op == "where":
-        return "clamp" if part.args[0].live else "mask"
+        return "clamp" if part.args[0].depends_on_scores else "mask"
     return "softcap" if part.op == "tanh" else None
 
 
-def _is_quadratic(node: Node, map_: Map) -> bool:
-    number = [x for x, _ in map_.operands].index(node)
-    loads = [x for x in walk(map_.spec.score) if x.op == "load" and x.number == number]
+def _is_quadratic(node: Node, term: SoftmaxTerm) -> bool:
+    number = [x for x, _ in term.operands].index(node)
+    loads = [x for x in walk(term.spec.score) if x.op == "load" and x.number == number]
     while node.all_input_nodes and storages(node) & storages(node.all_input_nodes[0]):
         node = node.all_input_nodes[0]
     copied = node.op == "call_function"

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from attn_rewrite.report.data import Report
+from attn_rewrite.report.report import Report
 from attn_rewrite.report.text import printable
 from attn_rewrite.report.units import format_bytes
 

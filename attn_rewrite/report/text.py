@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
-from attn_rewrite.report.data import Budget, Peaks, Report, SiteReport
+from attn_rewrite.report.data import Budget, Peaks, ReportData, SiteReport
 from attn_rewrite.report.units import format_bytes, format_shape
 
 WIDTH = 100
 Fold = Sequence[SiteReport]  # sites that differ only in a layer's number
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     folds = _folded(report.sites)
     sections = [
         _heading(report),
@@ -57,7 +57,7 @@ def _bullets(title: str, items: Sequence[str]) -> str:
     )
 
 
-def _heading(report: Report) -> str:
+def _heading(report: ReportData) -> str:
     if not (setup := report.setup):
         return ""
     title = f"{setup.model}: {'training' if setup.train else 'inference'} on {setup.device}"
@@ -120,7 +120,7 @@ def _sites(folds: Sequence[Fold]) -> str:
     return table
 
 
-def _summary(report: Report) -> str:
+def _summary(report: ReportData) -> str:
     sites = report.sites
     if not sites:
         return "No attention that stores its scores was found in the captured graphs."
@@ -161,7 +161,7 @@ def _weight_lost(sites: Sequence[SiteReport]) -> str:
     return _table(rows, ["approximated site", "attention weight lost"], left=1) if rows else ""
 
 
-def _memory(report: Report) -> str:
+def _memory(report: ReportData) -> str:
     def row(peaks: Peaks) -> list[str]:
         before, after = peaks.original_bytes, peaks.rewritten_bytes
         return [

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from attn_rewrite import internals
+from attn_rewrite.internals import dispatch
 from attn_rewrite.spec.expr import (
     AGE,
     FALSE,
@@ -44,7 +44,7 @@ def const(value: Number, dtype: torch.dtype) -> Expr:
 @functools.lru_cache(4096)
 def _const(_: str, value: Number, dtype: torch.dtype) -> Expr:
     exact = torch.float64 if isinstance(value, float) else torch.int64
-    with internals.real_tensors():
+    with dispatch.real_tensors():
         stored = torch.tensor(value, dtype=exact, device="cpu").to(dtype).item()
     return node("const", widened(dtype), value=stored)
 
@@ -114,7 +114,7 @@ def _simplified(expr: Expr) -> Expr:
 def _fold(expr: Expr) -> Expr | None:
     if any(arg.op != "const" for arg in expr.args):
         return None
-    with internals.real_tensors():
+    with dispatch.real_tensors():
         args = [torch.tensor(arg.value, dtype=arg.dtype, device="cpu") for arg in expr.args]
         return node("const", expr.dtype, value=compute(expr, args).item())
 
@@ -129,7 +129,9 @@ def _identity(expr: Expr) -> Expr | None:
             return zero  # a float could be NaN
         case "mul", (Expr("const") as c, x):
             return call("mul", x, c)  # constants go on the right
-        case "div", (x, Expr("const") as c) if x.live and 1e-30 < abs(c.constant or 0) < 1e30:
+        case "div", (x, Expr("const") as c) if (
+            x.depends_on_scores and 1e-30 < abs(c.constant or 0) < 1e30
+        ):
             return call("mul", x, call("div", 1, c))  # x / c = x * (1 / c), to rounding
         case "mul", (
             Expr("mul", args=(Expr("score") as x, Expr("const") as a)),
@@ -145,7 +147,7 @@ def _identity(expr: Expr) -> Expr | None:
             (Expr("axis"), Expr("const", value=0)),
         ):
             return TRUE if expr.op == "le" else FALSE  # positions start at 0
-        case "detach", (x,) if not x.live and "load" not in x.ops:
+        case "detach", (x,) if not x.depends_on_scores and "load" not in x.ops:
             return x  # there is no gradient to stop
     return None
 

@@ -11,6 +11,10 @@ import torch
 from attn_rewrite.spec.expr import TRUE, Expr, dtype_name, node, walk
 from attn_rewrite.spec.visibility import SCORE_LIMIT, Visibility
 
+# Raise this whenever the op's results change in meaning, shape or strides. It is part of each
+# literal, so torch's disk caches cannot serve code that was compiled around an older op.
+VERSION = 1
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -40,12 +44,15 @@ class Attention:
         nodes = [(e.op, dtype_name(e.dtype), e.value, *map(order.get, e.args)) for e in order]
         roots = order[self.score], order[self.weight]
         rest = self.empty_rows_zero, self.diagonals, self.scan, self.largest_product
-        return json.dumps([nodes, roots, *rest], separators=(",", ":"))
+        return json.dumps([VERSION, nodes, roots, *rest], separators=(",", ":"))
 
     @staticmethod
     @lru_cache(1024)
     def parse(literal: str) -> Attention:
-        rows, (score, weight), empty_rows_zero, diagonals, *rest = json.loads(literal)
+        version, *fields = json.loads(literal)
+        if version != VERSION:
+            raise ValueError("this graph was rewritten by another release of attn_rewrite")
+        rows, (score, weight), empty_rows_zero, diagonals, *rest = fields
         nodes: list[Expr] = []
         for op, dtype, value, *args in rows:
             nodes.append(node(op, getattr(torch, dtype), *(nodes[n] for n in args), value=value))

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 from attn_rewrite.spec.algebra import Term, call, cast
 from attn_rewrite.spec.expr import Expr, node, walk
+from attn_rewrite.spec.functions import COMPARISONS
 
 add, sub, mul, div, neg, where, eq, lt = (
     partial(call, op) for op in ("add", "sub", "mul", "div", "neg", "where", "eq", "lt")
@@ -22,8 +23,8 @@ def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return base, where(eq(a, 0), 0, mul(g, mul(y, call("log", a))))
 
 
-# op: (gradient, result, *arguments) -> each argument's gradient. Other ops pass none back.
-_RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
+# op: (gradient, result, *arguments) -> each argument's gradient.
+RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, neg(g)),
     "mul": lambda g, y, a, b: (mul(g, b), mul(g, a)),
@@ -48,6 +49,8 @@ _RULES: dict[str, Callable[..., tuple[Term | None, ...]]] = {
     "cast": lambda g, y, a: (cast(g, a.dtype),),
     "round": lambda g, y, a: (g,),
 }
+# These pass no gradient back.
+FLAT = COMPARISONS | {"floordiv", "floor", "and", "or", "xor", "not", "shl", "shr", "detach"}
 
 
 def gradients(root: Expr, operands: Collection[int] = ()) -> dict[Expr, Expr]:
@@ -68,8 +71,8 @@ def _gradients(root: Expr, operands: frozenset[int]) -> dict[Expr, Expr]:
             continue
         if expr.op in ("score", "weight") or (expr.op == "load" and expr.number in operands):
             leaves[expr] = g
-        elif expr.op in _RULES:
-            for arg, part in zip(expr.args, _RULES[expr.op](g, expr, *expr.args), strict=True):
+        elif expr.op in RULES:
+            for arg, part in zip(expr.args, RULES[expr.op](g, expr, *expr.args), strict=True):
                 if isinstance(part, Expr) and arg.dtype.is_floating_point:
                     flowing[arg] = add(flowing[arg], part) if arg in flowing else part
     return leaves

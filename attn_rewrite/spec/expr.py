@@ -67,7 +67,7 @@ class Expr:
         return frozenset().union(*(arg.axes for arg in self.args))
 
     @cached_property
-    def live(self) -> bool:
+    def depends_on_scores(self) -> bool:
         """Whether this depends on the scores, and so differs at every position."""
         return not self.ops.isdisjoint({"score", "weight", "grad"})
 
@@ -76,7 +76,7 @@ class Expr:
         """Whether moving query and key together leaves this unchanged."""
         if self.op == "axis":
             return self.number < QUERY_AXIS
-        return not self.live and all(arg.shift_invariant for arg in self.args)
+        return not self.depends_on_scores and all(arg.shift_invariant for arg in self.args)
 
     def __repr__(self) -> str:
         if self.op == "const":

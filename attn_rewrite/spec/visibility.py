@@ -54,13 +54,17 @@ def at_most(x: Expr, limit: float, product: float = SCORE_LIMIT) -> Expr:
             return call("le", x, limit)
         case "where", (c, a, b):
             low_a, low_b = low(a, limit), low(b, limit)
-            return call("and", low_a, low_b) if c.live else call("where", c, low_a, low_b)
+            return (
+                call("and", low_a, low_b) if c.depends_on_scores else call("where", c, low_a, low_b)
+            )
         case "add", (a, b):
             room_a, room_b = (limit - min(_largest(y, product), SCORE_LIMIT) for y in (b, a))
             return call("or", low(a, room_a), low(b, room_b))
-        case "sub", (a, b) if not b.live:
+        case "sub", (a, b) if not b.depends_on_scores:
             return low(call("add", a, call("neg", b)), limit)
-        case "mul", (a, Expr("const") as c) if x.live and 0 < (c.constant or 0) < SCORE_LIMIT:
+        case "mul", (a, Expr("const") as c) if (
+            x.depends_on_scores and 0 < (c.constant or 0) < SCORE_LIMIT
+        ):
             return low(a, limit / (c.constant or 1))
         case "maximum", (a, b):
             return call("and", low(a, limit), low(b, limit))
@@ -68,7 +72,7 @@ def at_most(x: Expr, limit: float, product: float = SCORE_LIMIT) -> Expr:
             return call("or", low(a, limit), low(b, limit))
         case "round" | "cast" | "detach", (a,) if a.dtype.is_floating_point:
             return low(a, limit * 1.01)  # rounding moves a value by under 1%
-    return call("le", x, limit) if not x.live and _may_be_a_mask(x) else FALSE
+    return call("le", x, limit) if not x.depends_on_scores and _may_be_a_mask(x) else FALSE
 
 
 def _largest(x: Expr, product: float) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.fusion import Fusion, Symbols
+from attn_rewrite.graph.replace.fusion import Fusion, Symbols
 from attn_rewrite.graph.site import Site
 from attn_rewrite.graph.splice import concrete
 from attn_rewrite.verify.compare import Difference, compare, rounding
@@ -46,13 +46,13 @@ def check(
     fusion: Fusion,
     values: Mapping[Node, Any],
     symbols: Symbols,
-    learning: Collection[Node],
+    needs_grad: Collection[Node],
     edits: Edits,
 ) -> Verdict:
-    """`values` holds the boundary. Gradients are compared for the nodes in `learning`."""
+    """`values` holds the boundary. Gradients are compared for the nodes in `needs_grad`."""
     site = fusion.site
     leaves = {
-        node: x.detach().requires_grad_(node in learning and x.is_floating_point())
+        node: x.detach().requires_grad_(node in needs_grad and x.is_floating_point())
         if isinstance(x, Tensor)
         else x
         for node, x in values.items()
@@ -93,7 +93,7 @@ def check(
 
 def _windows(site: Site, symbols: Symbols) -> list[Window | None]:
     """Everything, or the first, middle and last rows."""
-    scores = sum(math.prod(concrete(nodes.shape(map_.softmax), symbols)) for map_ in site.maps)
+    scores = sum(math.prod(concrete(nodes.shape(term.softmax), symbols)) for term in site.terms)
     if site.query_dim is None or scores <= BUDGET:
         return [None]
     queries = concrete(nodes.shape(site.output), symbols)[site.query_dim]
@@ -113,14 +113,14 @@ def _allow_departures(
     """Blank out the entries on which the contract lets the two sides differ."""
     tensors = {node: x for node, x in values.items() if isinstance(x, Tensor) and x.numel()}
     # A NaN stored under the mask need not spread. A mask's own -inf is no such thing.
-    masks = {node for map_ in site.maps for node, _ in map_.operands}
+    masks = {node for term in site.terms for node, _ in term.operands}
     poisoned = any(
         not (x.max() < math.inf and (node in masks or x.min() > -math.inf))
         for node, x in tensors.items()
         if x.is_floating_point()
     )
     # A NaN row outside the sample reaches the fused gradients and not the replayed ones.
-    overwrites = any("where" in map_.without_dropout.weight.ops for map_ in site.maps)
+    overwrites = any("where" in term.without_dropout.weight.ops for term in site.terms)
     leaks = sampled and (overwrites or not output.isfinite().all())
     for name in want:
         free = ~want[name].isfinite() if poisoned or name != "output" else None
@@ -139,6 +139,6 @@ def _tolerance(site: Site) -> float:
 
 def _label(site: Site, node: Node) -> str:
     roles = {site.v.node: "v"} | {
-        x: role for m in site.maps for x, role in ((m.k.node, "k"), (m.q.node, "q"))
+        x: role for m in site.terms for x, role in ((m.k.node, "k"), (m.q.node, "q"))
     }
     return f"the gradient of {roles.get(node, 'operand')} ({node.name})"

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from attn_rewrite import internals
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects, Inputs
+from attn_rewrite.internals import dispatch, operators, symbolics, trees
 
 
 def dry_run(
@@ -29,10 +29,10 @@ def dry_run(
     last_user = {arg: node for node in order for arg in stops.get(node, node.all_input_nodes)}
     machine = Interpreter(module)
     devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-    alone = _Alone() if _distributed() else contextlib.nullcontext()
+    alone = LocalCollectives() if _distributed() else contextlib.nullcontext()
     with torch.no_grad(), torch.random.fork_rng(devices), alone:
         for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            machine.env[node] = internals.hint(x) if isinstance(x, torch.SymInt) else x
+            machine.env[node] = symbolics.hint(x) if isinstance(x, torch.SymInt) else x
         for node in order:
             if node in stops:
                 machine.env[node] = visit(node, machine.env)
@@ -63,21 +63,19 @@ def _distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-class _Alone(internals.TorchDispatchMode):
+class LocalCollectives(dispatch.TorchDispatchMode):
     """Answers collectives from this rank's own data, since other ranks may not be compiling."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(map(internals.is_subclass, internals.tree_leaves(args))):
+        if any(map(dispatch.is_subclass, trees.tree_leaves(args))):
             return NotImplemented  # a DTensor comes back here as local ops and collectives
-        if not internals.is_collective(func):
+        if not operators.is_collective(func):
             return func(*args, **(kwargs or {}))
-        local = next(x for x in internals.tree_leaves(args) if isinstance(x, Tensor))
-        shapes = func(
-            *internals.tree_map_only(Tensor, lambda x: x.to("meta"), args), **(kwargs or {})
-        )
+        local = next(x for x in trees.tree_leaves(args) if isinstance(x, Tensor))
+        shapes = func(*trees.tree_map_only(Tensor, lambda x: x.to("meta"), args), **(kwargs or {}))
 
         def filled(like: Tensor) -> Tensor:
             copies = -(-like.numel() // max(1, local.numel()))
             return local.flatten().repeat(copies)[: like.numel()].view(like.shape)
 
-        return internals.tree_map_only(Tensor, filled, shapes)
+        return trees.tree_map_only(Tensor, filled, shapes)

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.approximate import PENALTY
-from attn_rewrite.graph.fusion import Symbols
-from attn_rewrite.graph.site import Map, Site
+from attn_rewrite.graph.match.approximate import PENALTY
+from attn_rewrite.graph.replace.fusion import Symbols
+from attn_rewrite.graph.site import Site, SoftmaxTerm
 from attn_rewrite.graph.splice import concrete
 from attn_rewrite.verify.replay import Window
 
@@ -20,8 +20,8 @@ class Restriction:
     def __init__(self, site: Site, symbols: Symbols, window: int | None) -> None:
         self.symbols, self.window = symbols, window
         self.edits: dict[Node, Callable[[Tensor, Window | None], Tensor]] = {
-            map_.scores: lambda x, rows, map_=map_: self._restrict(map_, x, rows)  # type: ignore[misc]
-            for map_ in site.maps
+            term.scores: lambda x, rows, term=term: self._restrict(term, x, rows)  # type: ignore[misc]
+            for term in site.terms
         }
         self._lost: list[Tensor] = []
 
@@ -30,16 +30,16 @@ class Restriction:
         """The mean share of a row's original weight that lay outside the pattern."""
         return torch.cat(self._lost).nanmean().item() if self._lost else None
 
-    def _restrict(self, map_: Map, scores: Tensor, rows: Window | None) -> Tensor:
-        query_dim, key_dim = map_.dims
-        queries, keys = concrete((map_.q.merged[-2], map_.k.merged[-2]), self.symbols)
+    def _restrict(self, term: SoftmaxTerm, scores: Tensor, rows: Window | None) -> Tensor:
+        query_dim, key_dim = term.dims
+        queries, keys = concrete((term.q.merged[-2], term.k.merged[-2]), self.symbols)
 
         def along(dim: int) -> Tensor:
             positions = torch.arange(scores.shape[dim], device=scores.device)
             positions += rows.start if rows and rows.dim == dim else 0
             return positions.view(-1, *[1] * (scores.dim() - 1 - dim))
 
-        key = along(key_dim) - int(map_.sink is not None and _sink_leads(map_))
+        key = along(key_dim) - int(term.sink is not None and _sink_leads(term))
         query = keys - queries + (0 if query_dim is None else along(query_dim))
         distance = (query - key).abs()
         window = keys.bit_length() - 1 if self.window is None else self.window
@@ -56,5 +56,5 @@ class Restriction:
         )
 
 
-def _sink_leads(map_: Map) -> bool:
-    return nodes.shape(nodes.arguments(map_.scores)["tensors"][0])[map_.dims[1]] == 1
+def _sink_leads(term: SoftmaxTerm) -> bool:
+    return nodes.shape(nodes.arguments(term.scores)["tensors"][0])[term.dims[1]] == 1

@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.fx import Interpreter, Node
 from torch.fx.node import map_arg
 
-from attn_rewrite import internals
 from attn_rewrite.graph import nodes, views
-from attn_rewrite.graph.contraction import contraction
-from attn_rewrite.graph.elements import CONVERSIONS, FILLS
-from attn_rewrite.graph.lookups import LOOKUPS
+from attn_rewrite.graph.match.contraction import contraction
+from attn_rewrite.graph.match.elements import CONVERSIONS, FILLS
+from attn_rewrite.graph.match.lookups import LOOKUPS
+from attn_rewrite.graph.match.pointwise import RULES
 from attn_rewrite.graph.nodes import is_tensor, name
-from attn_rewrite.graph.pointwise import RULES
 from attn_rewrite.graph.splice import concrete
+from attn_rewrite.internals import operators, trees
 from attn_rewrite.verify.dry_run import autocast_of
 
 _ALONG_A_DIMENSION = frozenset(
@@ -74,7 +74,7 @@ class Replay:
         return self._done[node, window]
 
     def _shape(self, node: Node) -> list[int]:
-        fake = internals.tree_leaves(nodes.value(node))[0]  # max(dim) gives a pair
+        fake = trees.tree_leaves(nodes.value(node))[0]  # max(dim) gives a pair
         return concrete(map(nodes.size, fake.shape), self.symbols)
 
     def _whole(self, node: Node) -> Any:
@@ -88,7 +88,7 @@ class Replay:
 
     def _call(self, node: Node, argument: Callable[[Node], Any], /, **changes: Any) -> Any:
         op = name(node)
-        if internals.schema(node.target) is None:
+        if operators.schema(node.target) is None:
             return node.target(*map_arg(node.args, argument), **map_arg(node.kwargs, argument))  # type: ignore[operator]
         args = {
             k: changes[k] if k in changes else map_arg(x, argument)
@@ -105,13 +105,13 @@ class Replay:
             autocast_of(node),
             torch.set_grad_enabled(torch.is_grad_enabled() and nodes.modes(node).grad),
         ):
-            return internals.call_by_name(node.target, args)
+            return operators.call_by_name(node.target, args)
 
     def _part(self, node: Node, window: Window) -> Any:
         op, shape, dim = name(node), self._shape(node), window.dim
         part = [*shape[:dim], window.blocks * window.length, *shape[dim + 1 :]]
         x = node.all_input_nodes[0] if node.all_input_nodes else node
-        args = nodes.arguments(node) if internals.schema(node.target) else {}
+        args = nodes.arguments(node) if operators.schema(node.target) else {}
 
         def aligned(arg: Node, at: int = dim - len(shape)) -> Any:
             """`arg` narrowed along dimension `at`, from the end, unless it broadcasts there."""
@@ -154,7 +154,7 @@ class Replay:
             if map_arg(args["repeats"], self)[dim] == 1:
                 return self._call(node, aligned)
         elif op in _ALONG_A_DIMENSION and (args.get("dim") is not None or "dims" in args):
-            along = internals.tree_leaves(args.get("dim", args.get("dims")))
+            along = trees.tree_leaves(args.get("dim", args.get("dims")))
             rank = len(self._shape(x))
             kept = [d for d in range(rank) if d not in [a % rank for a in along]]
             if rank != len(shape):
@@ -215,7 +215,7 @@ def _before_reshape(window: Window, new: list[int], old: list[int]) -> tuple[Win
 
 def _in_float64(node: Node, args: dict[str, Any]) -> dict[str, Any]:
     """Products start float64, and whatever takes one in stays there."""
-    tensors = [x for x in internals.tree_leaves(args) if isinstance(x, Tensor)]
+    tensors = [x for x in trees.tree_leaves(args) if isinstance(x, Tensor)]
     if not (contraction(node) or any(x.dtype == torch.float64 for x in tensors)):
         return args
 
@@ -226,4 +226,4 @@ def _in_float64(node: Node, args: dict[str, Any]) -> dict[str, Any]:
             ).double()
         return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
-    return internals.tree_map(wide, args)
+    return trees.tree_map(wide, args)

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from attn_rewrite.kernels import ops
+from attn_rewrite.kernels.tiled import kernel as tiled
+from tests.support import break_kernels
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "standard_attention.py"
 SMALL = "--input", "2x64x32"
@@ -110,9 +111,7 @@ def test_an_unfused_site_fails_only_under_strict(cli, write):
 
 
 def test_a_mismatch_has_its_own_exit_code(cli, write, monkeypatch):
-    right = ops.implementation("tiled")
-    wrong = right._replace(forward=lambda problem: tuple(x * 2 for x in right.forward(problem)))
-    monkeypatch.setattr(ops, "implementation", lambda kernel: wrong)
+    break_kernels(monkeypatch, forward=lambda problem: [x * 2 for x in tiled.forward(problem)])
     write()
     result = cli("model.py", *SMALL)
     assert result.code == 3 and "FAILED" in result.out

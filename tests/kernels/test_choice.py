@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from attn_rewrite.kernels.choice import choose
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.registry import choose
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.algebra import call, cast
 from attn_rewrite.spec.attention import Attention

@@ -48,7 +48,7 @@ def check(kernel, problem, wanted=(), references=(reference.numpy_float64, refer
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("kernel", ["triton", "tiled", "sparse"])
+@pytest.mark.parametrize("kernel", ["triton", "tiled"])
 def test_case(kernel, name, device):
     if kernel == "triton" and device == "cpu" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton compiles and does not interpret")

@@ -9,8 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from attn_rewrite.kernels.problem import Problem
-from attn_rewrite.kernels.triton import support, tiles
-from attn_rewrite.kernels.triton.band import far_diagonals
+from attn_rewrite.kernels.schedule.band import far_diagonals
+from attn_rewrite.kernels.triton import kernel as registered
+from attn_rewrite.kernels.triton import tiles
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import AGE, load
 from tests.kernels import reference
@@ -104,7 +105,7 @@ def test_tensor_descriptors(name, launches, monkeypatch, triton_device):
     monkeypatch.setattr(descriptors, "MIN_OWNED", 1)
     monkeypatch.setattr(descriptors, "MIN_WALKED", 1)
     check("triton", replace(CASES[name], dtype=torch.float16, width=24).problem(triton_device))
-    assert launches[-1][2].described
+    assert launches[-1][2].uses_tma
 
 
 def test_tiles_shrink_until_they_fit_and_stay_shrunk(monkeypatch, triton_device):
@@ -182,7 +183,7 @@ def test_far_diagonals():
 def test_obstacles(monkeypatch):
     def obstacle(device="cpu", dtype=torch.float32, width=64):
         q = torch.empty(1, 8, width, dtype=dtype, device=device)
-        return support.obstacle(Problem(Attention(SCALED, CASES["plain"].weight), q, q, q))
+        return registered.obstacle(Problem(Attention(SCALED, CASES["plain"].weight), q, q, q))
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert obstacle() is None

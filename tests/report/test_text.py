@@ -3,7 +3,8 @@ import math
 
 import pytest
 
-from attn_rewrite.report.data import Budget, Peaks, Report, Setup, SiteReport
+from attn_rewrite.report.data import Budget, Peaks, Setup, SiteReport
+from attn_rewrite.report.report import Report
 from attn_rewrite.report.units import format_bytes, parse_bytes
 
 

@@ -6,29 +6,37 @@ import pytest
 import torch
 from torch import nn
 
-from attn_rewrite.graph import pointwise, views
-from attn_rewrite.kernels import ops
+from attn_rewrite.graph import views
+from attn_rewrite.graph.match import pointwise
+from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.rewriting import UnfusedWarning
 from attn_rewrite.verify import check
 from attn_rewrite.verify.compare import compare
-from tests.support import Compiled, ages, assert_fused, largest_allocation, leaf, plain, qkv
-
-TILED = ops.implementation("tiled")
+from tests.support import (
+    Compiled,
+    ages,
+    assert_fused,
+    break_kernels,
+    largest_allocation,
+    leaf,
+    plain,
+    qkv,
+)
 
 
 def wrong_output(problem):
-    out, statistics = TILED.forward(problem)
+    out, statistics = tiled.forward(problem)
     return out * 1.001, statistics
 
 
 def wrong_last_row(problem):
-    out, statistics = TILED.forward(problem)
+    out, statistics = tiled.forward(problem)
     out[..., -1, :] = 0
     return out, statistics
 
 
 def wrong_gradient(*args):
-    grads = TILED.backward(*args)
+    grads = tiled.backward(*args)
     return dataclasses.replace(grads, k=grads.k * 1.01)
 
 
@@ -48,15 +56,15 @@ def assert_falls_back(function, *args, reason):
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
-        (TILED._replace(forward=wrong_output), "output differs by 1.0e-03"),
-        (TILED._replace(forward=wrong_last_row), "output differs"),
-        (TILED._replace(backward=wrong_gradient), "gradient of k"),
-        (TILED._replace(forward=crash), "out of shared memory"),
+        ({"forward": wrong_output}, "output differs by 1.0e-03"),
+        ({"forward": wrong_last_row}, "output differs"),
+        ({"backward": wrong_gradient}, "gradient of k"),
+        ({"forward": crash}, "out of shared memory"),
     ],
 )
 def test_a_wrong_kernel(monkeypatch, kernel, reason, budget):
     monkeypatch.setattr(check, "BUDGET", budget)
-    monkeypatch.setattr(ops, "implementation", lambda name: kernel)
+    break_kernels(monkeypatch, **kernel)
     assert_falls_back(plain, *qkv(), reason=reason)
 
 
@@ -81,7 +89,7 @@ def test_a_match_that_loses_a_transpose(monkeypatch):
 
 
 def test_it_can_be_turned_off(monkeypatch):
-    monkeypatch.setattr(ops, "implementation", lambda name: TILED._replace(forward=wrong_output))
+    break_kernels(monkeypatch, forward=wrong_output)
     compiled, args = Compiled(plain, verify=False), qkv()
     torch.testing.assert_close(compiled(*args), plain(*args) * 1.001)
     assert [site.verified for site in compiled.sites] == [None]
@@ -89,8 +97,7 @@ def test_it_can_be_turned_off(monkeypatch):
 
 def test_later_calls_pay_nothing(monkeypatch):
     calls = []
-    counted = TILED._replace(forward=lambda problem: calls.append(1) or TILED.forward(problem))
-    monkeypatch.setattr(ops, "implementation", lambda name: counted)
+    break_kernels(monkeypatch, forward=lambda problem: calls.append(1) or tiled.forward(problem))
     compiled, args = Compiled(plain), qkv()
     for _ in range(3):
         compiled(*args)

@@ -1,1 +1,1 @@
-"""Attention in plain PyTorch over cache-sized tiles. Serves every spec on any device."""
+"""Attention in plain PyTorch, a few rows at a time. Serves every spec, type and device."""

@@ -42,7 +42,7 @@ class Call(NamedTuple):
 class Reach(NamedTuple):
     """Where visible pairs lie, as offsets from an owned position to a walked one.
 
-    These change with every length, so each is sent `veiled`.
+    These change with every length, so each is sent `unspecialised`.
     """
 
     low: int
@@ -51,7 +51,7 @@ class Reach(NamedTuple):
     diagonals: tuple[int, ...]  # padded, so that few lengths of tuple occur
 
 
-def veiled(number: int) -> int:
+def unspecialised(number: int) -> int:
     """Never 1 nor a multiple of 16, for which Triton would compile anew. `>> 2` undoes it."""
     return 4 * number + 3
 
@@ -72,7 +72,7 @@ class Plan:
     padded_width: int
     padded_value_width: int
     precision: str  # of float32 products
-    fused: bool  # in full blocks, the scale and the maximum share one multiply-add
-    solid: bool  # there may be full blocks
+    folds_scale: bool  # in full blocks, the scale and the maximum share one multiply-add
+    has_full_blocks: bool  # there may be full blocks
     sparse: bool  # there are diagonals
-    described: bool  # the walked matrices come with tensor descriptors
+    uses_tma: bool  # the walked matrices come with tensor descriptors

@@ -92,7 +92,7 @@ def query_gradients(
             acc = _dq_diagonal(
                 acc, mine, k, v, start, diagonal(reach, n), walk, buffers, at, call, P
             )
-    if P.solid:
+    if P.has_full_blocks:
         for n in range(walk.fulls):
             acc = _dq_block(acc, mine, k, v, full_block(walk, n, P), buffers, at, call, True, P)
     for n in range(walk.edges + extra):
@@ -142,7 +142,7 @@ def key_gradients(
             for n in range(reach.diagonal_count >> 2):
                 offset = diagonal(reach, n)
                 acc = _dkv_diagonal(acc, mine, theirs, start, offset, walk, extras, at, call, P)
-        if P.solid:
+        if P.has_full_blocks:
             for n in range(walk.fulls):
                 acc = _dkv_block(acc, mine, theirs, full_block(walk, n, P), at, call, True, P)
         for n in range(walk.edges + extra):
@@ -201,7 +201,7 @@ def _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P: tl.constexpr
 
     With `buffers`, it also adds the operands' gradients to them.
     """
-    if valid is None and P.fused:
+    if valid is None and P.folds_scale:
         p = tl.exp2(raw * (LOG2E * P.program.scale) - terms.log_both)
     else:
         if valid is None:

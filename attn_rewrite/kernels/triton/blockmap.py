@@ -38,7 +38,7 @@ def classify_blocks(block_map, mask_batch, owners, blocks, reach, call, P: tl.co
             offset = reach.diagonals[n] >> 2
             if (n < reach.diagonal_count >> 2) & (least <= offset) & (offset <= most):
                 visible &= walked - own != offset
-        kind = tl.where(full & P.solid, FULL, tl.max(visible.to(tl.int32)) * EDGE)
+        kind = tl.where(full & P.has_full_blocks, FULL, tl.max(visible.to(tl.int32)) * EDGE)
     tl.store(block_map + row.to(tl.int64) * (2 + 2 * blocks) + 2 + blocks + block, kind)
 
 

@@ -86,7 +86,7 @@ def read(matrix, start, valid, ROWS: tl.constexpr, VALUES: tl.constexpr, P: tl.c
 @triton.jit
 def read_step(matrix, start, length, FULL: tl.constexpr, VALUES: tl.constexpr, P: tl.constexpr):
     """One block of the walked axis, which has `length` rows. A `FULL` block needs no mask."""
-    if P.described:
+    if P.uses_tma:
         block = matrix.descriptor.load(matrix.at + (start, 0))  # noqa: RUF005
         return tl.reshape(block, (P.step, P.padded_value_width if VALUES else P.padded_width))
     else:

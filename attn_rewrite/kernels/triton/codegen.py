@@ -6,11 +6,13 @@ columns along a diagonal. Broadcasting then keeps per-row and per-key work off t
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 
-from attn_rewrite.kernels.triton.tables import Table, table_for
-from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, dtype_name, walk
+from attn_rewrite.kernels.schedule.render import Renderer
+from attn_rewrite.kernels.schedule.tables import Table, table_for
+from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, dtype_name
 
 _FORMS = {
     "add": "{} + {}",
@@ -48,8 +50,6 @@ _FORMS = {
     "where": "tl.where({}, {}, {})",
     "detach": "{}",
 }
-# One-bit arithmetic would wrap, where PyTorch's saturates.
-_BOOLEAN = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "abs": "detach"}
 _POSITION = "query, key, at, call"
 _ALONG = {"query": "query", "key": "key", "age": "(query - key + (call.keys - 1))"}
 
@@ -74,8 +74,8 @@ class Module:
     def define(self, name: str, inputs: Sequence[str], result: Expr) -> None:
         """A function whose result is at least as large as its first input."""
         body = _Body(self, [result])
-        value = body.names[result]
-        if inputs and not result.live:
+        value = body(result)
+        if inputs and not result.depends_on_scores:
             value = f"tl.broadcast({value}, {inputs[0]})[0]"
         self._add(name, ", ".join([*inputs, _POSITION]), [*body.lines, f"return {value}"])
 
@@ -88,10 +88,10 @@ class Module:
                 row = body.row(self._buffer_of(table), table)
                 body.lines.append(
                     f"accumulate_by_age({row} + (call.keys - 1), "
-                    f"{body.names[gradient]}, valid, query, key)"
+                    f"{body(gradient)}, valid, query, key)"
                 )
             else:
-                body.scatter(load, body.names[gradient])
+                body.scatter(load, body(gradient))
         self._add(name, f"{live}, grad, valid, buffers, {_POSITION}", body.lines)
 
     def define_tables(self) -> frozenset[int]:
@@ -107,7 +107,7 @@ class Module:
             start = [f"query, key = position, {key}", f"valid = {_mask(valid)}"]
 
             body = _Body(self, [table.expr], filling=True)
-            value = body.names[table.expr]
+            value = body(table.expr)
             fill += [*start, *body.lines]
             fill.append(f"tl.store({body.row(operand, table)} + position, {value}, valid)")
             if table in self.summed_tables:
@@ -127,17 +127,52 @@ class Module:
         self.functions.append(f"def {name}({parameters}):\n{body}")
 
 
-class _Body:
+class _Body(Renderer[str]):
     """Lines that compute `roots`. While `filling`, only the tables that torch made are ready."""
 
+    OPS: ClassVar = {op: form.format for op, form in _FORMS.items()}
+
     def __init__(self, module: Module, roots: Sequence[Expr], filling: bool = False) -> None:
+        super().__init__()
         self.module = module
         self.filling = filling
-        self.names: dict[Expr, str] = {}
         self.lines: list[str] = []
-        for expr in walk(*roots, into=lambda expr: not self._table(expr)):
-            self.names[expr] = name = f"x{len(self.names)}"
-            self.lines.append(f"{name} = {self._source(expr)}")
+        for root in roots:
+            self(root)
+
+    def render(self, expr: Expr) -> str:
+        """The name of a variable that holds `expr`."""
+        if table := self._table(expr):
+            source = f"{self._lookup(table)}.to({_type(expr.dtype)})"
+        elif expr.op == "div" and expr.depends_on_scores:
+            source = " / ".join(map(self, expr.args))  # within 2 ulp, as the scores are
+        else:
+            source = super().render(expr)
+        self.lines.append(f"x{len(self.lines)} = {source}")
+        return f"x{len(self.lines) - 1}"
+
+    def leaf(self, expr: Expr) -> str:
+        match expr.op:
+            case "axis":
+                return {QUERY_AXIS: "query", KEY_AXIS: "key"}.get(expr.number, _batch(expr.number))
+            case "age":
+                return "query - key"
+            case "size":
+                return f"tl.cast(call.sizes[{expr.number}], tl.int32)"
+            case "const":
+                finite = math.isfinite(expr.constant or 0)
+                number = repr(expr.value) if finite else f"float('{expr.value}')"
+                return f"tl.full((), {number}, {_type(expr.dtype)})"
+        return f"{expr.op}.to({_type(expr.dtype)})"
+
+    def load(self, expr: Expr) -> str:
+        operand = f"call.operands[{expr.number}]"
+        address = " + ".join([f"{operand}.pointer", *self._offsets(operand, expr.args)])
+        mask = f", {_mask(self._bounds(operand, expr.args))}, 0.0" if expr.args else ""
+        return f"tl.load({address}{mask}).to({_type(expr.dtype)})"
+
+    def convert(self, x: str, stored: torch.dtype, dtype: torch.dtype) -> str:
+        return f"{x if stored == dtype else f'narrowed({x}, {_type(stored)})'}.to({_type(dtype)})"
 
     def scatter(self, load: Expr, gradient: str) -> None:
         buffer = f"buffers[{self.module.wanted.index(load.number)}]"
@@ -157,41 +192,12 @@ class _Body:
 
     def _offsets(self, operand: str, index: Sequence[Expr]) -> list[str]:
         wide = self.module.offset_type
-        return [f"{self.names[x]}.to({wide}) * {operand}.strides[{n}]" for n, x in enumerate(index)]
+        return [f"{self(x)}.to({wide}) * {operand}.strides[{n}]" for n, x in enumerate(index)]
 
     def _bounds(self, operand: str, index: Sequence[Expr]) -> list[str]:
         """Ragged edges and gathers both stay inside the operand."""
-        upper = [f"({self.names[x]} < {operand}.shape[{n}])" for n, x in enumerate(index)]
-        return upper + [f"({self.names[x]} >= 0)" for x in index if x.op != "axis"]
-
-    def _source(self, expr: Expr) -> str:
-        dtype = _type(expr.dtype)
-        if table := self._table(expr):
-            return f"{self._lookup(table)}.to({dtype})"
-        args = [self.names[arg] for arg in expr.args]
-        match expr.op:
-            case "score" | "weight" | "grad":
-                return f"{expr.op}.to({dtype})"
-            case "axis":
-                return {QUERY_AXIS: "query", KEY_AXIS: "key"}.get(expr.number, _batch(expr.number))
-            case "age":
-                return "query - key"
-            case "size":
-                return f"tl.cast(call.sizes[{expr.number}], tl.int32)"
-            case "const":
-                finite = math.isfinite(expr.constant or 0)
-                number = repr(expr.value) if finite else f"float('{expr.value}')"
-                return f"tl.full((), {number}, {dtype})"
-            case "load":
-                operand = f"call.operands[{expr.number}]"
-                address = " + ".join([f"{operand}.pointer", *self._offsets(operand, expr.args)])
-                mask = f", {_mask(self._bounds(operand, expr.args))}, 0.0" if args else ""
-                return f"tl.load({address}{mask}).to({dtype})"
-            case "cast":
-                return f"{args[0]}.to({dtype})"
-            case "round":
-                return f"narrowed({args[0]}, tl.{expr.value}).to({dtype})"
-        return _form(expr).format(*args)
+        upper = [f"({self(x)} < {operand}.shape[{n}])" for n, x in enumerate(index)]
+        return upper + [f"({self(x)} >= 0)" for x in index if x.op != "axis"]
 
     def _lookup(self, table: Table) -> str:
         operand = f"call.tables[{_number(table, self.module.tables)}]"
@@ -213,26 +219,6 @@ def _mask(conditions: Sequence[str]) -> str:
 
 def _batch(axis: int) -> str:
     return f"at[len(at) - {QUERY_AXIS - axis}]"
-
-
-def _form(expr: Expr) -> str:
-    integer = not expr.dtype.is_floating_point
-    match expr.op, expr.args[-1].constant:
-        case op, _ if expr.dtype == torch.bool and op in _BOOLEAN:
-            return _FORMS[_BOOLEAN[op]]
-        case "floor", _ if integer:
-            return "{}"
-        case "div", _ if expr.live:
-            return "{} / {}"  # within 2 ulp, and the scores are no more exact than that
-        case "pow", 2:
-            return "{0} * {0}"
-        case "pow", 3:
-            return "{0} * {0} * {0}"
-        case "mod", int(n) if integer and n > 0 and n.bit_count() == 1:
-            return f"{{}} & {n - 1}"
-        case "floordiv", int(n) if integer and n > 0 and n.bit_count() == 1:
-            return f"{{}} >> {n.bit_length() - 1}"
-    return _FORMS[expr.op]
 
 
 def _type(dtype: torch.dtype) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from attn_rewrite.kernels.problem import Gradients, Problem, summed
+from attn_rewrite.kernels.problem import Gradients, Problem, Result, summed
 from attn_rewrite.kernels.triton.arguments import Plan
 from attn_rewrite.kernels.triton.backward import key_gradients, query_gradients
 from attn_rewrite.kernels.triton.forward import attend, combine
@@ -29,7 +29,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         parts = statistics.new_empty((programs, splits, state)) if splits > 1 else None
         launcher.run_planned(attend, (programs, splits), plan, *tensors, parts, *route)
         if splits > 1:
-            plan = replace(plan, described=False)
+            plan = replace(plan, uses_tma=False)
             launcher.run_planned(combine, (programs,), plan, *tensors, parts, splits)
 
     launcher.fit("forward", (problem.k, problem.v), launch)
@@ -45,7 +45,7 @@ def backward(
     launcher = Launcher(problem, tuple(wanted), (out, grad_out))
     view, call, count = launcher.view, launcher.call, math.prod(problem.batch)
     q, k, v = problem.q, problem.k, problem.v
-    dq, dout = q.new_empty(q.shape), view(grad_out)
+    dq, dout = problem.new_gradient("q"), view(grad_out)
     dsink = None if problem.sink is None else statistics.new_empty(q.shape[:-1])
     operands = {n: statistics.new_zeros(problem.operands[n].shape) for n in wanted}
     shapes = [x.shape(call.batch, call.queries, call.keys) for x in launcher.program.summed_tables]
@@ -67,7 +67,7 @@ def backward(
 
     group = _group(launcher)
     groups = tuple(n // members for n, members in zip(launcher.batch, group, strict=True))
-    dk, dv = _new_gradient(k, groups), _new_gradient(v, groups)
+    dk, dv = _new_gradient(problem, "k", groups), _new_gradient(problem, "v", groups)
 
     def launch_dkv(plan: Plan, route: Route) -> None:
         grid = (math.prod(groups) * blocks_in(problem.keys, plan.own),)
@@ -96,7 +96,9 @@ def _group(launcher: Launcher) -> tuple[int, ...]:
     return group if programs >= launcher.card.processors else (1,) * len(group)
 
 
-def _new_gradient(like: Tensor, groups: tuple[int, ...]) -> Tensor:
+def _new_gradient(problem: Problem, of: Result, groups: tuple[int, ...]) -> Tensor:
     """One matrix for each group. In float32, if several are still to be summed."""
-    final = math.prod(groups) == math.prod(like.shape[:-2])
-    return like.new_empty((*groups, *like.shape[-2:]), dtype=like.dtype if final else torch.float32)
+    like = getattr(problem, of)
+    if groups == like.shape[:-2]:
+        return problem.new_gradient(of)
+    return like.new_empty((*groups, *like.shape[-2:]), dtype=torch.float32)

@@ -54,7 +54,7 @@ def attend(
     if P.sparse:
         for n in range(reach.diagonal_count >> 2):
             state = _add_diagonal(state, q, k, v, start, diagonal(reach, n), walk, at, call, P)
-    if P.solid:
+    if P.has_full_blocks:
         for n in range(walk.fulls * split // splits, walk.fulls * (split + 1) // splits):
             state = _add_block(state, q, k, v, query, full_block(walk, n, P), at, call, True, P)
     for n in range(walk.edges * split // splits, walk.edges * (split + 1) // splits):
@@ -124,7 +124,7 @@ def _add_block(state, q, k, v, query, block, at, call, FULL: tl.constexpr, P: tl
     start = block * P.step
     query, key = query[:, None], start + tl.arange(0, P.step)[None, :]
     raw = dot(q, tl.trans(read_step(k, start, call.keys, FULL, False, P)), None, P)
-    if FULL and P.fused:  # max(c * raw) = c * max(raw), as c > 0
+    if FULL and P.folds_scale:  # max(c * raw) = c * max(raw), as c > 0
         maximum, shift, decay = _raised(maximum, tl.max(raw, 1) * P.program.scale)
         p = tl.exp2(raw * (LOG2E * P.program.scale) - (shift * LOG2E)[:, None])
     else:

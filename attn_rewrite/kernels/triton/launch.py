@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
-from attn_rewrite.kernels.ages import at_ages
 from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.schedule.ages import at_ages
+from attn_rewrite.kernels.schedule.band import band_of
+from attn_rewrite.kernels.schedule.tables import Table
 from attn_rewrite.kernels.triton import blockmap, tabulate, tiles
-from attn_rewrite.kernels.triton.arguments import Call, Operand, Plan, Reach, View, veiled
-from attn_rewrite.kernels.triton.band import band_of
+from attn_rewrite.kernels.triton.arguments import Call, Operand, Plan, Reach, View, unspecialised
 from attn_rewrite.kernels.triton.descriptors import describe, worth_describing
 from attn_rewrite.kernels.triton.pointwise import INTERPRETED
 from attn_rewrite.kernels.triton.program import program_of
-from attn_rewrite.kernels.triton.tables import Table
 from attn_rewrite.kernels.triton.tiles import Role, Tiles
 from attn_rewrite.spec.expr import QUERY_AXIS
 
@@ -87,13 +87,13 @@ class Launcher:
         q, v = problem.q, problem.v
         shape = max(q.itemsize, v.itemsize), max(q.shape[-1], v.shape[-1])
         owned = problem.keys if role == "dkv" else problem.queries
-        described = self.card.family == "sm_90" and not sparse and worth_describing(walked, owned)
-        lean = described and program.scale > 0 and not (program.weighted or program.listed)
+        uses_tma = self.card.family == "sm_90" and not sparse and worth_describing(walked, owned)
+        lean = uses_tma and program.scale > 0 and not (program.weighted or program.uses_block_map)
         first = tiles.choose(self.card, role, *shape, owned, sparse=sparse, lean=lean)
         key = program, self.card, role, shape, first
         chosen = _fitted.get(key, first)
         while True:
-            plan = self._plan(role, chosen, described)
+            plan = self._plan(role, chosen, uses_tma)
             try:
                 return launch(plan, self._route(plan, walked))
             except OutOfResources:  # raised before the kernel starts
@@ -106,14 +106,19 @@ class Launcher:
         band = self.band
         sign = 1 if plan.owns_keys else -1  # query = key + age
         low, high = (band.youngest, band.oldest)[::sign]
-        offsets = [veiled(sign * age) for age in band.diagonals]
-        padding = [veiled(0)] * (-len(offsets) % 16)
-        numbers = veiled(sign * low), veiled(sign * high), veiled(len(offsets))
+        offsets = [unspecialised(sign * age) for age in band.diagonals]
+        padding = [unspecialised(0)] * (-len(offsets) % 16)
+        numbers = unspecialised(sign * low), unspecialised(sign * high), unspecialised(len(offsets))
         reach = Reach(*numbers, (*offsets, *padding))
-        first, second = (describe(x, plan.step) if plan.described else None for x in walked)
-        return first, second, reach, self._block_map(plan, reach) if self.program.listed else None
+        first, second = (describe(x, plan.step) if plan.uses_tma else None for x in walked)
+        return (
+            first,
+            second,
+            reach,
+            self._block_map(plan, reach) if self.program.uses_block_map else None,
+        )
 
-    def _plan(self, role: Role, chosen: Tiles, described: bool) -> Plan:
+    def _plan(self, role: Role, chosen: Tiles, uses_tma: bool) -> Plan:
         q, v, program = self.problem.q, self.problem.v, self.program
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         sparse = bool(self.band.diagonals)
@@ -127,10 +132,10 @@ class Launcher:
             padded_value_width=tiles.padded(v.shape[-1]),
             precision="tf32" if tf32 or q.itemsize == v.itemsize == 2 else "tf32x3",
             # Rounding maximum * log2(e) costs an ulp of the score, which float32 would notice.
-            fused=program.scale > 0 and q.itemsize == 2,
-            solid=not sparse and (self.band.solid or program.listed),
+            folds_scale=program.scale > 0 and q.itemsize == 2,
+            has_full_blocks=not sparse and (self.band.has_full_blocks or program.uses_block_map),
             sparse=sparse,
-            described=described,
+            uses_tma=uses_tma,
         )
 
     def tabulate(self, buffers: tuple[Operand, ...] | None) -> None:

@@ -2,21 +2,17 @@
 
 import hashlib
 import linecache
-import math
 from functools import lru_cache
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
+from attn_rewrite.kernels.schedule.derived import derivatives, derived
 from attn_rewrite.kernels.triton import pointwise, scatter
 from attn_rewrite.kernels.triton.codegen import Module
-from attn_rewrite.spec.algebra import all_of, assuming, call, cast, const
-from attn_rewrite.spec.attention import Attention, scale_of
-from attn_rewrite.spec.derivative import gradients
-from attn_rewrite.spec.expr import TRUE, Expr, walk
-from attn_rewrite.spec.visibility import HIDDEN, at_most
+from attn_rewrite.spec.attention import Attention
+from attn_rewrite.spec.expr import TRUE
 
 
 class Program:
@@ -36,34 +32,30 @@ class Program:
     """
 
     def __init__(self, spec: Attention, wanted: tuple[int, ...] | None, wide: bool) -> None:
-        visibility = spec.visibility
-        visible = all_of(visibility.by_age, visibility.by_key, visibility.by_pair)
-        score, weight = _as_float32(spec.score), cast(spec.weight, torch.float32)
-        interior = assuming(score, visible)
-
+        visibility, facts = spec.visibility, derived(spec)
         self.offset_type = tl.int64 if wide else tl.int32
         self.empty_rows_zero = spec.empty_rows_zero
-        self.scale = scale_of(interior) or 0.0
-        self.skips = visible is not TRUE
-        self.listed = visibility.by_pair is not TRUE
-        self.padded = visibility.by_key is not TRUE and not self.listed
-        self.mask_axes = tuple(sorted(visible.axes))
-        # Under a fill of -inf, a hidden pair adds nothing even to a starved row.
-        hidden, erased = (at_most(score, x, spec.largest_product) for x in (HIDDEN, -math.inf))
-        self.finite_fill = self.skips and hidden is not erased
-        self.weighted = weight.op != "weight"
-        self.overwrites = any(x.op == "where" and x.live for x in walk(weight))
+        self.scale, self.skips, self.finite_fill = facts.scale, facts.skips, facts.finite_fill
+        self.weighted, self.overwrites = facts.weighted, facts.overwrites
+        self.uses_block_map = visibility.by_pair is not TRUE
+        self.padded = visibility.by_key is not TRUE and not self.uses_block_map
+        self.mask_axes = tuple(sorted(facts.visible.axes))
         self.scatters = bool(wanted)
-        self.factor = 1.0
 
         module = Module("tl.int64" if wide else "tl.int32", wanted or ())
-        module.define("score", ["score"], score)
-        module.define("interior", ["score"], interior)
-        module.define("weight", ["weight"], weight)
+        module.define("score", ["score"], facts.score)
+        module.define("interior", ["score"], facts.interior)
+        module.define("weight", ["weight"], facts.weight)
         module.define("key_visible", [], visibility.by_key)
-        module.define("pair_visible", [], visible)
+        module.define("pair_visible", [], facts.visible)
         if wanted is not None:
-            self._differentiate(module, score, interior, weight, wanted)
+            d = derivatives(spec, wanted)
+            self.factor = d.factor
+            module.define("score_gradient", ["score", "grad"], d.score)
+            module.define("interior_gradient", ["score", "grad"], d.interior)
+            module.define("weight_gradient", ["weight", "grad"], d.weight)
+            module.define_scatter("score_scatter", "score", d.score_loads)
+            module.define_scatter("weight_scatter", "weight", d.weight_loads)
         self.table_axes = tuple(sorted(module.define_tables()))
         functions = jitted(module)
         # A function's cache key covers the helpers that it calls. The interpreter has none.
@@ -75,21 +67,6 @@ class Program:
     def __repr__(self) -> str:
         """Triton keys its caches on this, in memory and on disk."""
         return f"program_{self._digest}"
-
-    def _differentiate(
-        self, module: Module, score: Expr, interior: Expr, weight: Expr, wanted: tuple[int, ...]
-    ) -> None:
-        whole, inner = _gradient(score), _gradient(interior)
-        if whole.op == inner.op == "mul" and whole.args[1] is inner.args[1]:
-            factor = whole.args[1].constant
-            if factor is not None:  # applied once to dQ and dK, instead of to every pair
-                self.factor, whole, inner = factor, whole.args[0], inner.args[0]
-        module.define("score_gradient", ["score", "grad"], whole)
-        module.define("interior_gradient", ["score", "grad"], inner)
-        module.define("weight_gradient", ["weight", "grad"], _gradient(weight))
-        for name, root in ("score", score), ("weight", weight):
-            loads = {x: grad for x, grad in gradients(root, wanted).items() if x.op == "load"}
-            module.define_scatter(f"{name}_scatter", name, loads)
 
 
 @lru_cache(1024)
@@ -111,18 +88,3 @@ def jitted(module: Module) -> dict[str, Any]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
-
-
-def _gradient(root: Expr) -> Expr:
-    """In the score or the weight."""
-    found = next(iter(gradients(root).values()), const(0.0, torch.float32))
-    return cast(found, torch.float32)
-
-
-def _as_float32(score: Expr) -> Expr:
-    """The softmax runs in float32, where a finite float64 fill must stay finite."""
-    if score.dtype == torch.float64:
-        lowest = torch.finfo(torch.float32).min
-        overflows = all_of(call("lt", score, lowest), call("lt", -math.inf, score))
-        score = call("where", overflows, lowest, score)
-    return cast(score, torch.float32)

@@ -40,7 +40,7 @@ def plan_walk(own, reach, block_map, at, call, P: tl.constexpr):
     """The walk of the program that owns block number `own`."""
     owned = call.keys if P.owns_keys else call.queries
     length = call.queries if P.owns_keys else call.keys
-    if P.program.listed:
+    if P.program.uses_block_map:
         rows = select(block_map, at)
         row = rows.pointer + tl.cast(own, tl.int64) * rows.row_stride
         return Listing(tl.load(row), tl.load(row + 1), row + 2, (length + P.step - 1) // P.step)
@@ -61,7 +61,7 @@ def plan_walk(own, reach, block_map, at, call, P: tl.constexpr):
             full_end = tl.where(seen == end - begin, tl.minimum(full_end, end), 0)
         first, first_full = begin // P.step, (full_begin + P.step - 1) // P.step
         blocks = tl.where(begin < end, (end + P.step - 1) // P.step - first, 0)
-        fulls = tl.maximum(full_end // P.step - first_full, 0) if P.solid else 0
+        fulls = tl.maximum(full_end // P.step - first_full, 0) if P.has_full_blocks else 0
         return Span(fulls, blocks - fulls, first, first_full)
 
 
@@ -82,12 +82,12 @@ def _visible_keys(begin, end, at, call, CHUNK: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def full_block(walk, n, P: tl.constexpr):
-    return tl.load(walk.order + n) if P.program.listed else walk.first_full + n
+    return tl.load(walk.order + n) if P.program.uses_block_map else walk.first_full + n
 
 
 @triton.jit
 def edge_block(walk, n, P: tl.constexpr):
-    if P.program.listed:
+    if P.program.uses_block_map:
         return tl.load(walk.order + (walk.blocks - 1 - n), n < walk.edges, 0)
     else:
         return walk.first + n + tl.where(walk.first + n < walk.first_full, 0, walk.fulls)
@@ -96,7 +96,7 @@ def edge_block(walk, n, P: tl.constexpr):
 @triton.jit
 def is_walked(walk, block, valid, P: tl.constexpr):
     """Meaningful where `valid`, which must mean that the block exists."""
-    if P.program.listed:
+    if P.program.uses_block_map:
         return tl.load(walk.order + walk.blocks + block, valid, 0) != 0
     else:
         return (walk.first <= block) & (block < walk.first + walk.fulls + walk.edges)

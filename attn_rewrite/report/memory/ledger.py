@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_rewrite import internals
+from attn_rewrite.internals import dispatch, operators, trees
 from attn_rewrite.report.memory.workspace import workspace
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ class TooLongError(IndexError):
     """Positions run past the end of an embedding table, which fake tensors would not notice."""
 
 
-class Ledger(internals.FakeTensorMode):
+class Ledger(dispatch.FakeTensorMode):
     """Counts each storage from the op that makes it until its last reference dies.
 
     `target` is the kind of device to account for. The tensors may name the CPU in its stead.
@@ -49,7 +49,7 @@ class Ledger(internals.FakeTensorMode):
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._paused or getattr(func, "namespace", "") == "prim":
             return super().dispatch(func, types, args, kwargs or {})
-        if func is aten.equal.default or (func is internals.read_scalar and _is_flag(args[0])):
+        if func is aten.equal.default or (func is operators.read_scalar and _is_flag(args[0])):
             self.guessed = True
             return not self._found_any  # checks pass: `all` holds, and `any` finds nothing
         with self.paused():  # a fake op may be made of others, which the real one does not call
@@ -70,7 +70,7 @@ class Ledger(internals.FakeTensorMode):
         if op is aten.bernoulli_ and self.target == "cuda" and _key(args[0]) in self._held:
             # The CPU's dropout keeps its noise in floats. CUDA's keeps a byte for each element.
             self._hold(args[0], args[0].numel())
-        if getattr(op, "__name__", "") in internals.SOFTMAXES and inputs[0].dim() >= 3:
+        if getattr(op, "__name__", "") in operators.SOFTMAXES and inputs[0].dim() >= 3:
             self.softmaxes += 1
         self._found_any = op is aten.any
         self._follow_positions(op, args, inputs, outputs)
@@ -103,7 +103,7 @@ class Ledger(internals.FakeTensorMode):
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    leaves = internals.tree_leaves(tree)
+    leaves = trees.tree_leaves(tree)
     return [x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided]
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from attn_rewrite import internals
+from attn_rewrite.internals import allocator
 
 T = TypeVar("T")
 _UNKNOWN_MACHINE = 2**32
@@ -32,7 +32,7 @@ def measure(run: Callable[[], T], device: torch.device) -> tuple[int, T]:
         before = torch.cuda.memory_allocated(device)
         result = run()
         return torch.cuda.max_memory_allocated(device) - before, result
-    with internals.cpu_allocations() as changes:
+    with allocator.cpu_allocations() as changes:
         result = run()
     return max(itertools.accumulate(changes, initial=0)), result
 

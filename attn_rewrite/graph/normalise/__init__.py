@@ -1,0 +1,1 @@
+"""Any captured graph to plain ATen."""

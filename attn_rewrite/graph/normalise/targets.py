@@ -1,0 +1,50 @@
+"""Telling the calls in a Dynamo graph apart."""
+
+import torch
+from torch.fx import GraphModule, Node
+
+from attn_rewrite.internals import operators
+
+_LIBRARIES = frozenset(
+    {"_operator", "math", "torch.functional", "torch.nn.functional", "torch._tensor"}
+    | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "einops.einops"}
+)
+_AUTOGRAD = frozenset({"requires_grad_", "retain_grad", "register_hook", "backward", "grad"})
+_ATTENTION = ("softmax", "softmin", "logsumexp", "attention", "transformer_encoder")
+
+
+def target_name(node: Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+
+
+def is_tensor_code(node: Node) -> bool:
+    """Whether the ATen calls that `node` makes are all there is to it.
+
+    Not so for a custom autograd function, whose backward a trace would lose, nor for hooks,
+    switches of mode and anything unknown.
+    """
+    name, module = target_name(node), getattr(node.target, "__module__", None)
+    if node.op == "call_module":
+        return True
+    if node.op == "call_method" or getattr(node.target, "__objclass__", None) in torch.Tensor.mro():
+        return name not in _AUTOGRAD
+    if node.target is getattr:
+        return node.args[1] not in _AUTOGRAD
+    if module == "torch":
+        constructs = name in ("tensor", "as_tensor", "asarray", "Size") or name.startswith("sym_")
+        return constructs or hasattr(torch.ops.aten, name)
+    return module in _LIBRARIES or operators.is_aten(node.target)
+
+
+def softmaxes(module: GraphModule) -> list[Node]:
+    """The calls that may hold a softmax, in nested graphs too."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    calls = [(node, target_name(node)) for graph in graphs for node in graph.nodes]
+    sums = any(name.startswith("sum") for _, name in calls)
+    return [
+        node
+        for node, name in calls
+        if node.op == "call_module"
+        or any(word in name for word in _ATTENTION)
+        or (sums and name.split(".")[0] in ("exp", "exp_"))
+    ]

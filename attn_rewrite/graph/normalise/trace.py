@@ -1,0 +1,94 @@
+"""Tracing a Dynamo graph into ATen, where every spelling of a product looks alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node, Proxy
+from torch.fx.node import map_arg
+
+from attn_rewrite.graph.effects import LEARNS, WRITES
+from attn_rewrite.graph.nodes import CHECKPOINT, MODES, OPAQUE, Modes, inherited
+from attn_rewrite.graph.normalise.targets import is_tensor_code
+from attn_rewrite.internals import dispatch, operators, tracing, trees
+
+
+@dataclass(eq=False)
+class Region:
+    """An activation checkpoint. Its body is traced in line, and wrapped again after the rewrite."""
+
+    body: GraphModule
+    options: dict[str, Any]
+
+
+def trace(module: GraphModule, fakes: Sequence[Any], mode: dispatch.FakeTensorMode) -> GraphModule:
+    traced = tracing.trace(_Tracing(module).run, fakes, mode)
+    for node, x in zip(traced.graph.find_nodes(op="placeholder"), fakes, strict=True):
+        node.meta[LEARNS] = getattr(x, "requires_grad", False)
+    return traced
+
+
+class _Tracing(Interpreter):
+    """Calls that are more than tensor code pass into the trace as they are, marked opaque."""
+
+    def __init__(self, module: GraphModule, region: Region | None = None) -> None:
+        super().__init__(module)
+        self.region = region
+        self.proxies: dict[Node, Proxy] = {}
+
+    def run_node(self, node: Node) -> Any:
+        if not node.op.startswith("call"):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target is operators.checkpoint_op():
+            body, *inputs = args
+            assert isinstance(body, GraphModule)
+            return _Tracing(body, self.region or Region(body, kwargs)).run(*inputs)
+
+        meta = inherited(node) | {MODES: Modes.current()}
+        meta |= {CHECKPOINT: self.region} if self.region else {}
+        last = next(iter(reversed(tracing.tracer().graph.nodes)), None)
+        leaves = trees.tree_leaves([args, kwargs, node.meta.get("example_value")])
+        if is_tensor_code(node) and not any(map(dispatch.is_subclass, leaves)):
+            result = super().run_node(node)
+        else:
+            result = self._run_opaque(node, [args, kwargs])
+        for new in reversed(tracing.tracer().graph.nodes):
+            if new is last:
+                break
+            new.meta.pop("nn_module_stack", None)
+            new.meta |= meta
+        return result
+
+    def _run_opaque(self, node: Node, arguments: Any) -> Any:
+        tensors = [x for x in trees.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        proxy = tracing.tracer().create_proxy(
+            node.op, node.target, map_arg(node.args, self._proxy), map_arg(node.kwargs, self._proxy)
+        )
+
+        def distinct(x: torch.Tensor) -> torch.Tensor:  # or the argument's later users would follow
+            return x.view_as(x) if any(x is argument for argument in tensors) else x
+
+        with tracing.untraced():
+            versions = list(map(operators.version, tensors))
+            result = super().run_node(node)
+            # A user's Triton kernel returns nothing, and writes without counting it.
+            if result is None or versions != list(map(operators.version, tensors)):
+                proxy.node.meta[WRITES] = True
+            if any(isinstance(x, torch.Tensor) for x in trees.tree_leaves(result)):
+                result = trees.tree_map_only(torch.Tensor, distinct, result)
+        proxy.node.meta[OPAQUE] = True
+        tracing.bind(result, proxy)
+        self.proxies[node] = proxy
+        return result
+
+    def _proxy(self, node: Node) -> Any:
+        tracer, x = tracing.tracer(), self.env[node]
+        if isinstance(x, GraphModule):
+            name = tracer.get_fresh_qualname("body")
+            tracer.root.register_module(name, x)
+            return tracer.create_proxy("get_attr", name, (), {})
+        if node in self.proxies and not isinstance(x, torch.Tensor):
+            return self.proxies[node]
+        return trees.tree_map(tracer.unwrap_proxy, x)

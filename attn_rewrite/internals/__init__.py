@@ -1,0 +1,1 @@
+"""Every private PyTorch API that the package uses, in a file for each subject."""

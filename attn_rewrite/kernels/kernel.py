@@ -1,0 +1,36 @@
+"""What a kernel is. Each one is listed in `registry`."""
+
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+from attn_rewrite.kernels.problem import Gradients, Problem
+
+
+class Speed(IntEnum):
+    """How a kernel compares with the others on one problem. `auto` takes the highest."""
+
+    INTERPRETED = 0
+    PLAIN = 1  # a loop over PyTorch's operators
+    LIBRARY = 2  # PyTorch's fused kernel
+    COMPILED = 3  # generated for the spec
+    VENDOR = 4  # PyTorch's fused kernel, on hardware that only it can use to the full
+
+
+class Kernel(NamedTuple):
+    """`obstacle`, `speed` and `workspace` read shapes and types, so fake tensors will do."""
+
+    name: str
+    obstacle: Callable[[Problem], str | None]  # why it cannot run a problem, or None if it can
+    speed: Callable[[Problem], Speed]
+    # The output and the statistics. The problem is never empty.
+    forward: Callable[[Problem], tuple[Tensor, Tensor]]
+    # Takes forward's results, the output's gradient, and the numbers of the operands that need one.
+    backward: Callable[[Problem, Tensor, Tensor, Tensor, Sequence[int]], Gradients]
+    # The bytes that forward holds besides its results, or backward, given its last two arguments
+    workspace: Callable[[Problem, Tensor | None, Sequence[int]], int]
+    walks_diagonals: bool = False  # whether it uses `Attention.diagonals`
+    # Differentiable PyTorch code to run in place of the op. It returns None to leave a problem.
+    composite: Callable[[Problem], Tensor | None] | None = None

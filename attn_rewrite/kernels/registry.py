@@ -1,0 +1,25 @@
+"""Every kernel, and which of them runs a problem."""
+
+from attn_rewrite.kernels import sdpa
+from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.tiled import kernel as tiled
+from attn_rewrite.kernels.triton import kernel as triton
+
+KERNELS = {kernel.name: kernel for kernel in (triton.KERNEL, sdpa.KERNEL, tiled.KERNEL)}
+CHOICES = ("auto", *KERNELS)
+
+
+class KernelUnavailableError(ValueError):
+    """A kernel that was asked for by name cannot run this attention."""
+
+
+def choose(requested: str, problem: Problem) -> str:
+    """The name of the kernel to run. Reads shapes and types, never values."""
+    if requested not in CHOICES:
+        raise ValueError(f"kernel must be one of {', '.join(CHOICES)}, not {requested!r}")
+    if requested == "auto":
+        fastest_first = sorted(KERNELS.values(), key=lambda kernel: -kernel.speed(problem))
+        return next(kernel.name for kernel in fastest_first if kernel.obstacle(problem) is None)
+    if why := KERNELS[requested].obstacle(problem):
+        raise KernelUnavailableError(f"kernel={requested!r} cannot run this attention: {why}")
+    return requested

@@ -1,0 +1,1 @@
+"""What every kernel needs from a spec: derived expressions, bands, diagonals and tables."""

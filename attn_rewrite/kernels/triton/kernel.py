@@ -1,0 +1,76 @@
+"""The Triton kernel as the registry knows it. Triton is imported only when it runs."""
+
+import os
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from attn_rewrite.kernels.kernel import Kernel, Speed
+from attn_rewrite.kernels.problem import Gradients, Problem, size_of
+from attn_rewrite.spec.expr import dtype_name
+
+MAX_WIDTH = 256
+
+
+def obstacle(problem: Problem) -> str | None:
+    """Why the kernels cannot run `problem`, or None if they can."""
+    if not _installed() and (problem.q.is_cpu or torch.cuda.is_available()):
+        return "Triton is not installed"
+    for tensor in problem.q, problem.v:
+        if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            return f"the Triton kernel does not take {dtype_name(tensor.dtype)}"
+        if tensor.shape[-1] > MAX_WIDTH:
+            return f"the Triton kernel takes head widths up to {MAX_WIDTH}, not {tensor.shape[-1]}"
+    if any(operand.device != problem.q.device for operand in problem.operands):
+        return "the Triton kernel needs masks and biases on the queries' device"
+    return _device_obstacle(problem.q.device)
+
+
+def speed(problem: Problem) -> Speed:
+    return Speed.COMPILED if problem.q.is_cuda else Speed.INTERPRETED
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    from attn_rewrite.kernels.triton import flash
+
+    return flash.forward(problem)
+
+
+def backward(
+    problem: Problem, out: Tensor, statistics: Tensor, grad_out: Tensor, wanted: Sequence[int]
+) -> Gradients:
+    from attn_rewrite.kernels.triton import flash
+
+    return flash.backward(problem, out, statistics, grad_out, wanted)
+
+
+def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) -> int:
+    if grad_out is None:
+        return 0
+    row_terms = 4 * 4 * problem.q.shape[:-1].numel()
+    return row_terms + (size_of(grad_out) if grad_out.stride(-1) != 1 else 0)
+
+
+@cache
+def _installed() -> bool:
+    return find_spec("triton") is not None
+
+
+def _device_obstacle(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
+        return None if interpreted else "Triton runs CPU tensors only under TRITON_INTERPRET=1"
+    if device.type != "cuda" or torch.version.hip:
+        return "the Triton kernel needs an NVIDIA GPU"
+    # A fake tensor may name a card that this machine lacks. Take that card to be capable.
+    if torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count():
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            return f"the Triton kernel needs sm_80 or newer, and this card is sm_{major}{minor}"
+    return None
+
+
+KERNEL = Kernel("triton", obstacle, speed, forward, backward, workspace, walks_diagonals=True)
