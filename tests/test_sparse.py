@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from attn_rewrite.kernels.tiled.plan import Plan
 from tests.support import Compiled, ages, assert_close, assert_fused, leaf, qkv
 
 N = 300
@@ -41,32 +40,26 @@ MASKS = {
 
 @pytest.mark.parametrize("visible", MASKS.values(), ids=MASKS)
 def test_a_sparse_buffer_gets_the_sparse_kernel(visible):
-    assert assert_fused(Masked(visible), *qkv(N)).kernel == "sparse"
+    assert assert_fused(Masked(visible), *qkv(N)).kernel == "cpu-sparse"
 
 
 def test_a_window_gets_block_skipping():
     site = assert_fused(Masked((ages(N) >= 0) & (ages(N) < 40)), *qkv(N))
-    assert (site.kernel, site.recognised[-1][:17]) == ("tiled", "causal, window 40")
+    assert (site.kernel, site.recognised[-1][:17]) == ("cpu", "causal, window 40")
 
 
+@pytest.mark.parametrize("kernel", ["cpu", "tiled"])
 @pytest.mark.parametrize("stored", [False, True])
-def test_work_grows_as_n_log_n(monkeypatch, stored):
-    pairs, tiles = [], Plan.__iter__
-    monkeypatch.setattr(
-        Plan, "__iter__", lambda plan: (pairs.append(math.prod(t.shape)) or t for t in tiles(plan))
-    )
-
-    def work(n):
-        compiled = Compiled(
-            Masked(logsparse(ages(n))) if stored else inline, dynamic=False, verify=False
-        )
-        args = qkv(n, batch=(1,))
-        compiled(*args)
-        pairs.clear()
-        compiled(*args)
-        return sum(pairs)
-
-    assert work(4096) < 6 * work(1024)
+def test_keys_outside_the_pattern_are_never_read(kernel, stored):
+    """Were they, their NaN would spread. Each of the last 64 rows sees 13 keys of 2,112."""
+    if stored and kernel == "tiled":
+        pytest.skip("it skips by age alone")
+    n = 2048 + 64
+    compiled = Compiled(Masked(logsparse(ages(n))) if stored else inline, kernel=kernel)
+    q, k, v = (x.detach() for x in qkv(n, batch=(1,)))
+    want = compiled(q, k, v)
+    v[:, ~logsparse(ages(n))[-64:].any(0)] = math.nan
+    assert_close(compiled(q, k, v)[:, -64:], want[:, -64:], 0)
 
 
 CHANGES = {
@@ -117,7 +110,7 @@ def test_approximation_is_the_model_within_the_pattern(causal, window):
     assert_close(got, want, 1e-5)
     assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (got, want)), 1e-4)
     (site,) = compiled.sites
-    assert (site.approximate, site.verified, site.kernel) == (True, True, "sparse")
+    assert (site.approximate, site.verified, site.kernel) == (True, True, "cpu-sparse")
     assert 0.7 < site.weight_lost < 0.97
 
 

@@ -148,7 +148,7 @@ def parser() -> argparse.ArgumentParser:
     )
 
     add = command.add_argument_group("the rewrite").add_argument
-    add("--kernel", choices=("auto", "triton", "sdpa", "tiled"), help="default: auto")
+    add("--kernel", choices=("auto", "triton", "cpu", "sdpa", "tiled"), help="default: auto")
     add(
         "--compiler",
         choices=("inductor", "aot_eager"),

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 no_autocast = torch._C._DisableAutocast
+no_autograd = torch._C._AutoDispatchBelowAutograd  # a tenth of the cost of no_grad
 cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 safe_softmax = torch.ops.aten._safe_softmax.default

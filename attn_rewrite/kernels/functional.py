@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ def flash_attention(
     window: hide keys more than this many tokens away.
     scale: 1 / sqrt(width) by default.
     softcap: squash the scaled scores to `softcap * tanh(scores / softcap)`, before the bias.
-    kernel: "auto", "triton", "sdpa" or "tiled".
+    kernel: "auto", "triton", "cpu", "sdpa" or "tiled".
     """
     return _attention(q, k, v, mask, bias, causal, window, None, scale, softcap, dropout_p, kernel)
 
@@ -92,7 +93,14 @@ def _attention(
     dropout_p: float,
     kernel: str,
 ) -> Tensor:
-    _check(q, k, v, mask, bias, window, softcap, dropout_p)
+    given = q, k, v, mask, bias
+    check = (
+        _check_tensors if type(q) is Tensor else _check_tensors.__wrapped__
+    )  # sizes may be symbols
+    check(*[None if x is None else _Described(x.shape, x.dtype, x.device) for x in given])
+    _check_settings(window, softcap, dropout_p)
+    if any(x is not None and unpack_dual(x).tangent is not None for x in given):
+        raise NotImplementedError("fused attention has no forward-mode derivative")
     unbatched = q.dim() == 2
     if unbatched:
         q, k, v = q[None], k[None], v[None]
@@ -138,7 +146,7 @@ def _spec(
     shifted: bool,
     causal: bool,
     windowed: bool,
-    sparse: int | None,  # None for dense attention, else the min(restart or 0, 2**30)
+    sparse: int | None,  # None for dense attention, else the restart, or 0
     scale: float,
     softcap: float | None,
     dropout_p: float,
@@ -170,45 +178,46 @@ def _spec(
     return Attention(score, weight, empty_rows_zero=True, scan=mask is not None)
 
 
-def _check(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    bias: Tensor | None,
-    window: int | None,
-    softcap: float | None,
-    dropout_p: float,
+class _Described(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+@lru_cache(256)
+def _check_tensors(
+    q: _Described, k: _Described, v: _Described, mask: _Described | None, bias: _Described | None
 ) -> None:
     def shapes() -> str:
         return f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}"
 
-    if not 2 <= q.dim() == k.dim() == v.dim():
+    if not 2 <= len(q.shape) == len(k.shape) == len(v.shape):
         raise ValueError(f"q, k and v must all be [..., length, width], but {shapes()}")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
         raise ValueError(f"k must have q's width and v's length, but {shapes()}")
     for x in (k, v):
         if any(a != b and (b == 0 or a % b) for a, b in zip(q.shape[:-2], x.shape, strict=False)):
             raise ValueError(f"each batch size of k and v must divide q's, but {shapes()}")
-    if not (q.dtype == k.dtype == v.dtype and q.is_floating_point()):
+    if not (q.dtype == k.dtype == v.dtype and q.dtype.is_floating_point):
         raise TypeError(f"q, k and v must share a float dtype, not {q.dtype}, {k.dtype}, {v.dtype}")
     if mask is not None and mask.dtype != torch.bool:
         raise TypeError(f"mask must be boolean, not {mask.dtype}; pass an additive mask as bias")
-    if bias is not None and not bias.is_floating_point():
+    if bias is not None and not bias.dtype.is_floating_point:
         raise TypeError(f"bias must be floating point, not {bias.dtype}; pass a boolean as mask")
     scores = (*q.shape[:-1], k.shape[-2])
     given = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias}
     for name, x in ((name, x) for name, x in given.items() if x is not None):
         if x.device != q.device:
             raise ValueError(f"{name} is on {x.device}, but q is on {q.device}")
-        if unpack_dual(x).tangent is not None:
-            raise NotImplementedError("fused attention has no forward-mode derivative")
         pairs = zip(x.shape[::-1], scores[::-1], strict=False)
-        fits = name in "qkv" or (x.dim() <= len(scores) and all(a in (1, b) for a, b in pairs))
+        fits = name in "qkv" or (len(x.shape) <= len(scores) and all(a in (1, b) for a, b in pairs))
         if not fits:
             raise ValueError(
                 f"{name} is {list(x.shape)}, which does not broadcast to {list(scores)}"
             )
+
+
+def _check_settings(window: int | None, softcap: float | None, dropout_p: float) -> None:
     if window is not None and window < 0:
         raise ValueError(f"window must not be negative, not {window}")
     if softcap is not None and not softcap > 0:

@@ -12,11 +12,12 @@ from attn_rewrite.kernels.problem import Gradients, Problem
 class Speed(IntEnum):
     """How a kernel compares with the others on one problem. `auto` takes the highest."""
 
-    INTERPRETED = 0
+    UNSUITED = 0
     PLAIN = 1  # a loop over PyTorch's operators
-    LIBRARY = 2  # PyTorch's fused kernel
-    COMPILED = 3  # generated for the spec
-    VENDOR = 4  # PyTorch's fused kernel, on hardware that only it can use to the full
+    OUTMATCHED = 2  # generated for the spec, on hardware that it cannot use to the full
+    LIBRARY = 3  # PyTorch's fused kernel
+    COMPILED = 4  # generated for the spec
+    VENDOR = 5  # PyTorch's fused kernel, on hardware that only it can use to the full
 
 
 class Kernel(NamedTuple):

@@ -1,7 +1,12 @@
-"""The registered op, through which autograd, Inductor and CUDA graphs see every kernel."""
+"""The registered ops, through which autograd, Inductor and CUDA graphs see every kernel.
+
+`attention` is what a rewritten graph holds. Tracing for a compiler splits it into
+`attention_forward` and `attention_backward`, which have no autograd code to pay for on each call.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,8 +23,12 @@ _INPUTS = (
     "Tensor[] operands, SymInt[] sizes, int[] layout"
 )
 _SAVED = "Tensor out, Tensor statistics, Tensor grad_out, int[] wanted"
-torch.library.define("attn_rewrite::attention", f"({_INPUTS}) -> (Tensor, Tensor)")
-torch.library.define("attn_rewrite::attention_backward", f"({_INPUTS}, {_SAVED}) -> Tensor[]")
+_library = torch.library.Library("attn_rewrite", "DEF")
+_library.define(f"attention({_INPUTS}) -> Tensor")
+_library.define(f"attention_forward({_INPUTS}) -> (Tensor, Tensor)")
+_library.define(f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]")
+_FORWARD = torch.ops.attn_rewrite.attention_forward.default
+_BACKWARD = torch.ops.attn_rewrite.attention_backward.default
 
 
 def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) -> Tensor:
@@ -31,27 +40,27 @@ def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) ->
     composite, p = KERNELS[kernel].composite, problem
     if composite and not _is_empty(p) and (out := composite(p)) is not None:
         return out
-    q, k, v = map(_memory_order, (p.q, p.k, p.v))
+    traced = type(p.q) is not Tensor
+    strides = p.q.stride(), p.k.stride(), p.v.stride()
+    q, k, v = map(_memory_order, map(_hints, strides) if traced else strides)
     inputs = p.q, p.k, p.v, p.sink, list(p.operands), list(p.sizes), [*(order or q), *q, *k, *v]
-    return torch.ops.attn_rewrite.attention(kernel, p.spec.literal, *inputs)[0]
+    call = torch.ops.attn_rewrite.attention.default if traced else _attention
+    return call(kernel, p.spec.literal, *inputs)
 
 
 def read_call(args: Sequence[Any]) -> tuple[str, Problem, Tensor | None, Sequence[int]]:
-    """The kernel, the problem, and `grad_out` and `wanted` if any, from either op's arguments."""
+    """The kernel, the problem, and `grad_out` and `wanted` if any, from an op's arguments."""
     grad_out, wanted = args[11:] or (None, ())
     return args[0], Problem(Attention.parse(args[1]), *args[2:9]), grad_out, wanted
 
 
-def _memory_order(x: Tensor) -> list[int]:
-    strides = [symbolics.hint(stride) for stride in x.stride()[:-1]]
-    return sorted(range(len(strides)), key=lambda axis: -(strides[axis] or math.inf))
+def _hints(strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(symbolics.hint, strides))
 
 
-def _conformed(x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
-    """`x`, or a copy if a kernel has not made it as the fake op promises."""
-    if x.dtype == dtype and x.permute(tuple(order)).is_contiguous():
-        return x
-    return torch.empty_permuted(x.shape, tuple(order), dtype=dtype, device=x.device).copy_(x)
+@lru_cache(1024)
+def _memory_order(strides: tuple[int, ...]) -> list[int]:
+    return sorted(range(len(strides) - 1), key=lambda axis: -(strides[axis] or math.inf))
 
 
 def _is_empty(problem: Problem) -> bool:
@@ -64,22 +73,34 @@ def _beyond_qkv(problem: Problem, wanted: Sequence[int]) -> list[Tensor]:
     return [*sink, *(problem.operands[n] for n in wanted)]
 
 
-@torch.library.impl("attn_rewrite::attention", "default")
+def _conformed(x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+    """`x`, or a copy if a kernel has not made it as the fake op promises."""
+    if x.dtype == dtype and _memory_is_in(tuple(order), x.shape, x.stride()):
+        return x
+    return torch.empty_permuted(x.shape, tuple(order), dtype=dtype, device=x.device).copy_(x)
+
+
+@lru_cache(1024)
+def _memory_is_in(order: tuple[int, ...], shape: Sequence[int], strides: Sequence[int]) -> bool:
+    inside = (math.prod(shape[inner] for inner in order[n + 1 :]) for n in range(len(order)))
+    pairs = zip(order, inside, strict=True)
+    return all(shape[axis] == 1 or strides[axis] == size for axis, size in pairs)
+
+
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
     kernel, problem, _, _ = read_call(args)
     if _is_empty(problem):
         return problem.new_output().zero_(), problem.new_statistics().zero_()
-    with operators.no_autocast(), torch.no_grad():
+    with operators.no_autocast(), operators.no_autograd():
         out, statistics = KERNELS[kernel].forward(problem)
         return _conformed(out, problem.v.dtype, problem.order("out")), statistics
 
 
-@torch.library.impl("attn_rewrite::attention_backward", "default")
 def _backward(*args: Any) -> list[Tensor]:
     kernel, problem, _, wanted = read_call(args)
     if _is_empty(problem):
         return [x.zero_() for x in _fake_backward(*args)]
-    with operators.no_autocast(), torch.no_grad():
+    with operators.no_autocast(), operators.no_autograd():
         d = KERNELS[kernel].backward(problem, *args[9:])
     qkv = [_conformed(getattr(d, x), getattr(problem, x).dtype, problem.order(x)) for x in _QKV]
     rest = [*([] if d.sink is None else [d.sink]), *(d.operands[n] for n in wanted)]
@@ -87,43 +108,65 @@ def _backward(*args: Any) -> list[Tensor]:
     return [*qkv, *(_conformed(grad, x.dtype, range(x.dim())) for grad, x in pairs)]
 
 
-@torch.library.register_fake("attn_rewrite::attention")
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
     _, problem, _, _ = read_call(args)
     return problem.new_output(), problem.new_statistics()
 
 
-@torch.library.register_fake("attn_rewrite::attention_backward")
 def _fake_backward(*args: Any) -> list[Tensor]:
     _, problem, _, wanted = read_call(args)
     rest = [x.new_empty(x.shape) for x in _beyond_qkv(problem, wanted)]
     return [*map(problem.new_gradient, _QKV), *rest]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.kernel, ctx.spec, q, k, v, sink, operands, ctx.sizes, ctx.layout = inputs
-    ctx.wanted = [n for n, operand in enumerate(operands) if operand.requires_grad]
-    ctx.save_for_backward(q, k, v, sink, *output, *operands)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
+def _attention(*args: Any) -> Tensor:
+    kernel, spec, q, k, v, sink, operands, sizes, layout = args
+    tensors = q, k, v, sink, *operands
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+        return _Attention.apply((kernel, spec, sizes, layout), *tensors)
+    return _FORWARD(*args)[0]
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Any, ...]:
-    q, k, v, sink, out, statistics, *operands = ctx.saved_tensors
-    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-    inputs = ctx.kernel, ctx.spec, q, k, v, sink, operands, ctx.sizes, ctx.layout
-    saved = out, statistics, grad_out, ctx.wanted
-    dq, dk, dv, *rest = torch.ops.attn_rewrite.attention_backward(*inputs, *saved)
-    dsink = None if sink is None else rest.pop(0)
-    by_number = dict(zip(ctx.wanted, rest, strict=True))
-    # The gradients mirror the inputs' structure, in which an empty list counts as one of tensors.
-    doperands = [*map(by_number.get, range(len(operands)))]
-    return None, None, dq, dk, dv, dsink, doperands, None if ctx.sizes else [], None
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Any, *tensors: Any) -> Tensor:
+        ctx.settings = kernel, spec, sizes, layout = settings
+        out, statistics = _FORWARD(kernel, spec, *tensors[:4], tensors[4:], sizes, layout)
+        ctx.save_for_backward(out, statistics, *tensors)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = [n for n, needed in enumerate(ctx.needs_input_grad[5:]) if needed]
+        saved = ctx.saved_tensors
+        last = _LastDerivative.apply if torch.is_grad_enabled() else _gradients
+        dq, dk, dv, *rest = last(ctx.settings, wanted, grad_out, *saved)
+        dsink = None if saved[5] is None else rest.pop(0)
+        by_number = dict(zip(wanted, rest, strict=True))
+        return None, dq, dk, dv, dsink, *map(by_number.get, range(len(saved) - 6))
 
 
-def _refuse(ctx: Any, *grads: Any) -> None:
-    raise NotImplementedError("fused attention has no second derivative")
+def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) -> Any:
+    (kernel, spec, sizes, layout), (out, statistics, *tensors) = settings, saved
+    inputs = kernel, spec, *tensors[:4], tensors[4:], sizes, layout
+    return tuple(_BACKWARD(*inputs, out, statistics, grad_out, wanted))
 
 
-torch.library.register_autograd("attn_rewrite::attention", _differentiate, setup_context=_save)
-torch.library.register_autograd("attn_rewrite::attention_backward", _refuse)
+class _LastDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        return _gradients(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> None:
+        raise NotImplementedError("fused attention has no second derivative")
+
+
+_library.impl("attention", _attention, "CompositeImplicitAutograd")
+for _op, _real, _fake in (
+    ("attention_forward", _forward, _fake_forward),
+    ("attention_backward", _backward, _fake_backward),
+):
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"attn_rewrite::{_op}", _fake, lib=_library)

@@ -1,7 +1,7 @@
 """One call's spec and tensors: what every kernel takes, and what backward gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
@@ -43,6 +43,12 @@ class Problem:
     @property
     def keys(self) -> int:
         return self.k.shape[-2]
+
+    def like_on(self, device: str) -> "Problem":
+        """With empty tensors of the same shapes, strides and types."""
+        q, k, v, *operands = (like_on(x, device) for x in (self.q, self.k, self.v, *self.operands))
+        sink = None if self.sink is None else like_on(self.sink, device)
+        return replace(self, q=q, k=k, v=v, sink=sink, operands=operands)
 
     def order(self, result: Result) -> list[int]:
         """The axes of the output or of a gradient, outermost first."""
@@ -98,3 +104,7 @@ def summed(gradient: Tensor, x: Tensor) -> Tensor:
 def size_of(*tensors: Tensor) -> int:
     """In bytes."""
     return sum(x.numel() * x.element_size() for x in tensors)
+
+
+def like_on(x: Tensor, device: str) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)

@@ -1,11 +1,12 @@
 """Every kernel, and which of them runs a problem."""
 
 from attn_rewrite.kernels import sdpa
+from attn_rewrite.kernels.cpu import kernel as cpu
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.kernels.triton import kernel as triton
 
-KERNELS = {kernel.name: kernel for kernel in (triton.KERNEL, sdpa.KERNEL, tiled.KERNEL)}
+KERNELS = {kernel.name: kernel for kernel in (triton.KERNEL, cpu.KERNEL, sdpa.KERNEL, tiled.KERNEL)}
 CHOICES = ("auto", *KERNELS)
 
 

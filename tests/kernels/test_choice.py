@@ -37,7 +37,7 @@ def problem(kind, device, dtype=torch.bfloat16, width=64):
 
 @pytest.mark.parametrize("kind", SCORES)
 def test_on_a_cpu(kind):
-    assert choose("auto", problem(kind, "cpu")) == ("tiled" if kind == "softcap" else "sdpa")
+    assert choose("auto", problem(kind, "cpu")) == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -48,10 +48,12 @@ def check(kernel, problem, wanted=(), references=(reference.numpy_float64, refer
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("kernel", ["triton", "tiled"])
+@pytest.mark.parametrize("kernel", ["triton", "cpu", "tiled"])
 def test_case(kernel, name, device):
     if kernel == "triton" and device == "cpu" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton compiles and does not interpret")
+    if kernel == "cpu" and device != "cpu":
+        pytest.skip("the CPU kernel takes CPU tensors")
     case = CASES[name]
     check(kernel, case.problem(device, stretch=1 if device == "cpu" else 5), case.wanted)
 

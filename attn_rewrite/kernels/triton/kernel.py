@@ -30,7 +30,7 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def speed(problem: Problem) -> Speed:
-    return Speed.COMPILED if problem.q.is_cuda else Speed.INTERPRETED
+    return Speed.COMPILED if problem.q.is_cuda else Speed.UNSUITED
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -4,14 +4,11 @@ A fake tensor shows only an op's results, so each kernel says what else it takes
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
-
-import torch
 
 from attn_rewrite.internals import dispatch, operators
 from attn_rewrite.kernels.ops import read_call
-from attn_rewrite.kernels.problem import Problem, size_of
+from attn_rewrite.kernels.problem import size_of
 from attn_rewrite.kernels.registry import KERNELS, choose
 
 
@@ -26,19 +23,10 @@ def workspace(func: Any, args: Sequence[Any], target: str) -> int:
     if not problem.q.numel() or not problem.k.numel():
         return 0
     if problem.q.device.type != target:
-        problem = _moved(problem, target)
+        with dispatch.FakeTensorMode():  # so the device need not exist
+            problem = problem.like_on(target)
         kernel = choose("auto", problem)
     return KERNELS[kernel].workspace(problem, grad_out, wanted)
-
-
-def _moved(problem: Problem, device: str) -> Problem:
-    """In fake tensors, so the device need not exist."""
-    with dispatch.FakeTensorMode():
-        q, k, v, *operands = (
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
-            for x in (problem.q, problem.k, problem.v, *problem.operands)
-        )
-    return replace(problem, q=q, k=k, v=v, operands=operands)
 
 
 def _native(args: Sequence[Any], target: str, whole_layer: bool) -> int:

@@ -1,0 +1,1 @@
+"""Flash attention for CPUs, generated from the spec and compiled by LLVM."""
