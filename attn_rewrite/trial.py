@@ -43,7 +43,7 @@ class Candidate:
         """Whether a look at the mask could change the kernel."""
         masks = [term.spec.visibility for term in self.fusion.site.terms]
         shaped = any(mask.by_age is not TRUE or mask.by_pair is not TRUE for mask in masks)
-        return shaped and any(KERNELS[name].walks_diagonals for name in self.fusion.kernels)
+        return shaped and any(KERNELS[name].is_sparse for name in self.fusion.kernels)
 
 
 def explained(what: str, error: Exception) -> str:
@@ -123,7 +123,7 @@ def _fit_to_mask(candidate: Candidate, inputs: Mapping[Node, Tensor], symbols: S
     terms = [term.changed(seen.hinted) for term, seen in zip(site.terms, patterns, strict=True)]
     candidate.fusion = replace(candidate.fusion, site=replace(site, terms=tuple(terms)))
     kernel = KERNELS[candidate.fusion.kernels[0]]
-    if kernel.walks_diagonals and patterns[0].diagonals:
+    if kernel.is_sparse and kernel.is_sparse(problems(candidate.fusion.site, inputs, symbols)[0]):
         candidate.report.kernel = f"{kernel.name}-sparse"
     describe.add_pattern(candidate.report, patterns[0])
 

@@ -51,15 +51,15 @@ def test_a_window_gets_block_skipping():
 @pytest.mark.parametrize("kernel", ["cpu", "tiled"])
 @pytest.mark.parametrize("stored", [False, True])
 def test_keys_outside_the_pattern_are_never_read(kernel, stored):
-    """Were they, their NaN would spread. Each of the last 64 rows sees 13 keys of 2,112."""
+    """Were they, their NaN would spread. The tiled kernel takes 128 rows at a time."""
     if stored and kernel == "tiled":
         pytest.skip("it skips by age alone")
-    n = 2048 + 64
+    n, rows = 2048 + 128, 128 if kernel == "tiled" else 1
     compiled = Compiled(Masked(logsparse(ages(n))) if stored else inline, kernel=kernel)
     q, k, v = (x.detach() for x in qkv(n, batch=(1,)))
     want = compiled(q, k, v)
-    v[:, ~logsparse(ages(n))[-64:].any(0)] = math.nan
-    assert_close(compiled(q, k, v)[:, -64:], want[:, -64:], 0)
+    v[:, ~logsparse(ages(n))[-rows:].any(0)] = math.nan
+    assert_close(compiled(q, k, v)[:, -rows:], want[:, -rows:], 0)
 
 
 CHANGES = {

@@ -32,6 +32,7 @@ class Kernel(NamedTuple):
     backward: Callable[[Problem, Tensor, Tensor, Tensor, Sequence[int]], Gradients]
     # The bytes that forward holds besides its results, or backward, given its last two arguments
     workspace: Callable[[Problem, Tensor | None, Sequence[int]], int]
-    walks_diagonals: bool = False  # whether it uses `Attention.diagonals`
+    # Whether it visits a problem's pairs one by one, and not in blocks. None if it never does.
+    is_sparse: Callable[[Problem], bool] | None = None
     # Differentiable PyTorch code to run in place of the op. It returns None to leave a problem.
     composite: Callable[[Problem], Tensor | None] | None = None

@@ -15,7 +15,8 @@ from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import TRUE, walk
 
 STRIPES, STRIPE_ROWS = 32, 16
-SCATTERED = 0.25  # at most this share of the keys between a row's first and last are visible
+BLOCK = 64  # keys
+SCATTERED = 0.2  # at most this share of the pairs are visible, in the blocks that hold any
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ class Pattern:
         is_bias = self.density == 1 and all(
             x.dtype.is_floating_point for x in walk(stored) if x.op == "load"
         )
-        return replace(spec, diagonals=self.diagonals, scan=not is_bias)
+        return replace(spec, diagonals=self.diagonals, scan=not is_bias, scattered=self.scattered)
 
     def __str__(self) -> str:
-        shape = ["causal"] * self.causal + ["scattered"] * self.scattered
+        shape = ["causal"] * self.causal + ["scattered"] * (self.scattered and not self.window)
         shape += [f"window {self.window}"] if self.window else []
         percent = f"{self.density:.0%}" if self.density >= 0.1 else f"{self.density:.1%}"
         return ", ".join([*(shape or ["mask"]), f"{percent} dense"]) if self.density < 1 else ""
@@ -54,14 +55,14 @@ def survey(problem: Problem) -> Pattern:
     stripes = [range(queries)[n : n + STRIPE_ROWS] for n in range(0, queries, STRIPE_ROWS)]
     picks = torch.linspace(0, len(stripes) - 1, min(STRIPES, len(stripes))).round().int().tolist()
     seen, possible = torch.zeros(2, queries + keys - 1)  # by age, the oldest first
-    spanned, empty_rows = 0, False
+    occupied, empty_rows = 0, False
     for rows in (stripes[n] for n in picks):
         values = Evaluator.over(problem, rows, range(keys))
         empty_rows |= not values(everything).any(-1).all()
         visible = values(shape)
         visible = visible.expand(*visible.shape[:-2], len(rows), keys).reshape(-1, len(rows), keys)
         visible = visible.any(0).cpu()
-        spanned += int(((visible.cumsum(1) > 0) & (visible.flip(1).cumsum(1).flip(1) > 0)).sum())
+        occupied += len(rows) * min(keys, BLOCK * len((visible.any(0).nonzero() // BLOCK).unique()))
         for row, flags in zip(rows, visible, strict=True):
             seen[queries - 1 - row :][:keys] += flags
             possible[queries - 1 - row :][:keys] += 1
@@ -71,8 +72,8 @@ def survey(problem: Problem) -> Pattern:
     density = float(seen.sum() / possible.sum())
     if not len(used) or shape is TRUE:
         return Pattern(density, empty_rows=empty_rows)
-    scattered = bool(seen.sum() <= SCATTERED * spanned)
-    banded = not scattered and used[0] < queries - 1 and len(regular) == len(used)
+    scattered = bool(seen.sum() <= SCATTERED * occupied)
+    banded = used[0] < queries - 1 and len(regular) == len(used) == used[0] - used[-1] + 1
     return Pattern(
         density,
         causal=queries > 1 and int(used[-1]) in (0, queries - keys),

@@ -31,6 +31,7 @@ class Attention:
     diagonals: tuple[int, ...] = ()
     scan: bool = True  # whether stored [query, key] tensors are worth searching for hidden pairs
     largest_product: float = SCORE_LIMIT  # of a query and a key; less where they are float16
+    scattered: bool = False  # another hint: the stored mask leaves few pairs in each block
 
     @cached_property
     def visibility(self) -> Visibility:
@@ -43,7 +44,7 @@ class Attention:
         order = {expr: n for n, expr in enumerate(walk(self.score, self.weight))}
         nodes = [(e.op, dtype_name(e.dtype), e.value, *map(order.get, e.args)) for e in order]
         roots = order[self.score], order[self.weight]
-        rest = self.empty_rows_zero, self.diagonals, self.scan, self.largest_product
+        rest = self.empty_rows_zero, self.diagonals, self.scan, self.largest_product, self.scattered
         return json.dumps([VERSION, nodes, roots, *rest], separators=(",", ":"))
 
     @staticmethod

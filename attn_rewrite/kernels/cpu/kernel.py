@@ -62,6 +62,10 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     return _module("launch").workspace(problem, grad_out, wanted)
 
 
+def is_sparse(problem: Problem) -> bool:
+    return _module("launch").plan_for(problem, None).is_sparse
+
+
 @cache
 def _module(name: str) -> ModuleType:
     return import_module(f"{__package__}.{name}")
@@ -76,4 +80,4 @@ def _unavailable() -> str | None:
     return None if host.is_supported else "it needs AVX2 or NEON, on Linux or macOS"
 
 
-KERNEL = Kernel("cpu", obstacle, speed, forward, backward, workspace, walks_diagonals=True)
+KERNEL = Kernel("cpu", obstacle, speed, forward, backward, workspace, is_sparse)

@@ -26,7 +26,7 @@ Tensors = dict[str, Tensor]
 
 
 def forward(problem: Problem, may_split: bool = True) -> tuple[Tensor, Tensor]:
-    plan = _plan(problem, None, may_split)
+    plan = plan_for(problem, None, may_split)
     tensors = _for_forward(problem, plan)
     _run(plan, tensors)
     out, statistics = tensors["out"], tensors["statistics"]
@@ -45,7 +45,7 @@ def forward(problem: Problem, may_split: bool = True) -> tuple[Tensor, Tensor]:
 def backward(
     problem: Problem, out: Tensor, statistics: Tensor, grad_out: Tensor, wanted: Sequence[int]
 ) -> Gradients:
-    plan = _plan(problem, tuple(wanted), True)
+    plan = plan_for(problem, tuple(wanted))
     tensors, program = _for_backward(problem, plan, out, statistics, grad_out), plan.program
     _run(plan, tensors)
     copies = range(len(problem.batch) + 1)
@@ -70,7 +70,7 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     with dispatch.real_tensors():
         problem = problem.like_on("meta")
         given = [problem.q, problem.k, problem.v, problem.sink, *problem.operands]
-        plan = _plan(problem, None if grad_out is None else tuple(wanted), True)
+        plan = plan_for(problem, None if grad_out is None else tuple(wanted))
         out, statistics = problem.new_output(), problem.new_statistics()
         if grad_out is None:
             tensors, results = _for_forward(problem, plan), [out, statistics]
@@ -83,7 +83,7 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     return max(0, held + plan.threads * _prepared(plan, tensors)[1].total - size_of(*results))
 
 
-def _plan(problem: Problem, wanted: tuple[int, ...] | None, may_split: bool) -> Plan:
+def plan_for(problem: Problem, wanted: tuple[int, ...] | None, may_split: bool = True) -> Plan:
     operands, sizes = tuple(x.shape for x in problem.operands), tuple(problem.sizes)
     shapes = problem.q.shape, problem.k.shape, problem.v.shape
     program = program_of(problem.spec, wanted, len(operands), len(sizes))

@@ -41,6 +41,7 @@ class Plan:
         self.batch, self.queries, self.keys = extent.q[:-2], extent.q[-2], extent.k[-2]
         self.masks: dict[str, Tensor] = {}  # what the kernel needs to know of `by_age`
         reach, youngest, oldest = self._choose_layout()
+        self.by_rows = self.is_sparse or self.queries <= FEW_QUERIES
         width = extent.q[-1] + extent.v[-1]
         # A row of a block costs a whole vector, and a listed key is read for itself alone.
         lanes = self.queries * ROW_COST if self.by_rows else self.queries + -self.queries % 16
@@ -105,7 +106,7 @@ class Plan:
     def _choose_layout(self) -> tuple[int, int, int]:
         """Returns about how many keys a query meets, and the least and greatest visible age."""
         spec, queries, keys = self.program.spec, self.queries, self.keys
-        self.by_rows = queries <= FEW_QUERIES or bool(spec.diagonals)
+        self.is_sparse = spec.scattered
         if spec.visibility.by_age is TRUE:
             return keys, 1 - keys, queries - 1
         ages = visible_ages(spec.visibility.by_age, queries, keys, self.extent.sizes)
@@ -117,7 +118,7 @@ class Plan:
                 keys, BLOCK * len(torch.cat([ages, ages + BLOCK - 1]).floor_divide(BLOCK).unique())
             )
             if ROW_COST * (len(ages) + 16) < met:
-                self.by_rows, met = True, len(ages)
+                self.is_sparse, met = True, len(ages)
                 self.masks["ages"] = torch.cat([ages.flip(0), ages.new_full((-met % 16,), queries)])
             else:
                 every = torch.arange(1 - keys, queries + 1, dtype=torch.int32, device="cpu")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attn_rewrite.kernels.kernel import Kernel, Speed
 from attn_rewrite.kernels.problem import Gradients, Problem, size_of
+from attn_rewrite.kernels.schedule.band import band_of
 from attn_rewrite.spec.expr import dtype_name
 
 MAX_WIDTH = 256
@@ -54,6 +55,12 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     return row_terms + (size_of(grad_out) if grad_out.stride(-1) != 1 else 0)
 
 
+def is_sparse(problem: Problem) -> bool:
+    return bool(
+        band_of(problem.spec, problem.queries, problem.keys, tuple(problem.sizes)).diagonals
+    )
+
+
 @cache
 def _installed() -> bool:
     return find_spec("triton") is not None
@@ -73,4 +80,4 @@ def _device_obstacle(device: torch.device) -> str | None:
     return None
 
 
-KERNEL = Kernel("triton", obstacle, speed, forward, backward, workspace, walks_diagonals=True)
+KERNEL = Kernel("triton", obstacle, speed, forward, backward, workspace, is_sparse)
