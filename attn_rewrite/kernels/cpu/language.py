@@ -297,6 +297,11 @@ class Array:
         stored = value(x, self.dtype).to(self.dtype).to(self._stored)
         builder().store(stored.handle, self.pointer, align=self._stored.itemsize)
 
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address is safe."""
+        flags = (value(n, I32).handle for n in (0, 2, 1))  # to read, of middling locality, data
+        call("llvm.prefetch.p0", ir.VoidType(), self.pointer, *flags)
+
     def add(self, x: Value) -> None:
         self.store(self.load(x.lanes) + x.to(self.dtype))
 

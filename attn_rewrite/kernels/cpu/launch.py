@@ -1,5 +1,6 @@
 """The host's side of a call: allocating, running on PyTorch's threads, and merging splits."""
 
+from attn_rewrite.kernels.cpu.pages import on_huge_pages
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -112,7 +113,7 @@ def _for_forward(problem: Problem, plan: Plan) -> Tensors:
         out, statistics = (
             _first_part(problem, splits, x) for x in ((*rows, problem.v.shape[-1]), (2, *rows))
         )
-    return _inputs(problem, plan) | {"out": out, "statistics": statistics}
+    return _inputs(problem, plan) | {"out": on_huge_pages(out), "statistics": statistics}
 
 
 def _for_backward(
@@ -132,7 +133,9 @@ def _for_backward(
     if problem.sink is not None:
         tensors["dsink"] = statistics.new_empty(q.shape[:-1])
     for n, (shape, dtype) in plan.gradients().items():
-        tensors[f"gradient{n}"] = q.new_zeros(shape, dtype=dtype)
+        tensors[f"gradient{n}"] = on_huge_pages(q.new_empty(shape, dtype=dtype)).zero_()
+    for name in "dq", "dk", "dv", "sums":
+        on_huge_pages(tensors[name])
     return tensors
 
 

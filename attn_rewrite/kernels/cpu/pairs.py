@@ -1,5 +1,7 @@
 """Expressions at a vector of pairs. Either position, or both, may vary along the lanes."""
 
+from attn_rewrite.kernels.cpu.program import is_pairwise
+from attn_rewrite.kernels.cpu.arguments import BLOCK
 import copy
 import math
 import operator
@@ -73,6 +75,8 @@ class Pairs(Renderer[Value]):
                 place.run().load(place.lanes) if adjacent else place.base.gather(place.offsets())
             )
             result.set(found.to(expr.dtype))
+            if adjacent and is_pairwise(expr):  # a block's rows are too many for the hardware
+                place.run().shifted(BLOCK).prefetch()
         return result.get()
 
     def accumulate(self, load: Expr, gradient: Value, total: View) -> None:

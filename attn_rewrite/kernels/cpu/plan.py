@@ -16,9 +16,9 @@ from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, TRUE, Expr
 
 Shape = tuple[int, ...]
 
-FEW_QUERIES = 4  # so few would leave most lanes of a block idle
+FEW_QUERIES = 8  # so few would leave most lanes of a block idle
 ROW_COST = 2.5  # of a pair on a row's list, against one in a block
-PANEL_BYTES = 2**18  # of a thread's slots: a part of its second-level cache
+PANEL_BYTES = 2**19  # of a thread's slots: a part of its second-level cache
 TASKS_PER_THREAD = 4  # so that threads finish together
 # In multiply-adds: what repays waking another thread, taking a task, and merging splits
 THREAD_WORK, TASK_WORK, SPLIT_WORK = 2**19, 2**18, 2**24
