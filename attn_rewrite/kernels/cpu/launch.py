@@ -1,6 +1,5 @@
 """The host's side of a call: allocating, running on PyTorch's threads, and merging splits."""
 
-from attn_rewrite.kernels.cpu.pages import on_huge_pages
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,6 +12,7 @@ from attn_rewrite.kernels.cpu import target
 from attn_rewrite.kernels.cpu.arguments import BLOCK, Scratch, Variant, packed
 from attn_rewrite.kernels.cpu.build import Build, build
 from attn_rewrite.kernels.cpu.listing import list_bytes
+from attn_rewrite.kernels.cpu.pages import on_huge_pages
 from attn_rewrite.kernels.cpu.plan import Extent, Plan, plan_of
 from attn_rewrite.kernels.cpu.program import program_of
 from attn_rewrite.kernels.cpu.scratch import LINE
@@ -141,10 +141,14 @@ def _for_backward(
 
 def _run(plan: Plan, tensors: Tensors) -> None:
     kernel, scratch = _prepared(plan, tensors)
-    space = tensors["q"].new_empty(plan.threads * scratch.total, dtype=torch.uint8)
+    space = _new_scratch(tensors["q"], plan.threads * scratch.total)
     numbers = [space.data_ptr(), *scratch[1:], *plan.numbers]
     arguments = packed(numbers, tensors)
     threads.run(kernel.executable.address, plan.threads, arguments.buffer_info()[0])
+
+
+def _new_scratch(like: Tensor, size: int) -> Tensor:
+    return like.new_empty(size, dtype=torch.uint8)
 
 
 def _prepared(plan: Plan, tensors: Tensors) -> tuple[Build, Scratch]:

@@ -1,7 +1,5 @@
 """Expressions at a vector of pairs. Either position, or both, may vary along the lanes."""
 
-from attn_rewrite.kernels.cpu.program import is_pairwise
-from attn_rewrite.kernels.cpu.arguments import BLOCK
 import copy
 import math
 import operator
@@ -12,9 +10,9 @@ import torch
 
 from attn_rewrite.kernels.cpu import language as ll
 from attn_rewrite.kernels.cpu import pointwise
-from attn_rewrite.kernels.cpu.arguments import Call, View
+from attn_rewrite.kernels.cpu.arguments import BLOCK, Call, View
 from attn_rewrite.kernels.cpu.language import I32, I64, Array, Value
-from attn_rewrite.kernels.cpu.program import Formulas
+from attn_rewrite.kernels.cpu.program import Formulas, is_pairwise
 from attn_rewrite.kernels.schedule.render import Renderer
 from attn_rewrite.spec.expr import KEY, QUERY, QUERY_AXIS, Expr, axis, walk
 

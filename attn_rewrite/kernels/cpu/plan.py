@@ -20,6 +20,7 @@ FEW_QUERIES = 8  # so few would leave most lanes of a block idle
 ROW_COST = 2.5  # of a pair on a row's list, against one in a block
 PANEL_BYTES = 2**19  # of a thread's slots: a part of its second-level cache
 TASKS_PER_THREAD = 4  # so that threads finish together
+SMALL_COPIES = 2**18  # entries: so many copies of an operand's gradient are never too many
 # In multiply-adds: what repays waking another thread, taking a task, and merging splits
 THREAD_WORK, TASK_WORK, SPLIT_WORK = 2**19, 2**18, 2**24
 
@@ -74,7 +75,7 @@ class Plan:
             units,
             span,
             slots=math.prod(team) if self.by_rows else min(slots, span),
-            grain=max(1, min(TASK_WORK * count // work, count // (TASKS_PER_THREAD * threads))),
+            grain=max(1, min(TASK_WORK * count // work, count // (8 * threads))),
             youngest=youngest,
             oldest=oldest,
             parallel=parallel,
@@ -134,7 +135,7 @@ class Plan:
     def _share_gradients(self, teams: list[int]) -> tuple[list[int], bool]:
         """Which teams may run in parallel, and whether keys may be split, with few large copies."""
         parallel, splittable = teams, True
-        room = max(2**18, math.prod(self.extent.q) + math.prod(self.extent.k))
+        room = max(SMALL_COPIES, math.prod(self.extent.q) + math.prod(self.extent.k))
         for number, loads in self._loads().items():
             owned, size = _owned_axes(loads), math.prod(self._shape_of(number))
             shared = [n for axis, n in self._numbered(parallel) if axis not in owned]
@@ -170,12 +171,12 @@ def _blocks(length: int) -> int:
 
 
 def _splits(tasks: int, threads: int, most: int) -> int:
-    """The fewest parts of the keys that keep the threads busy four fifths of the time."""
+    """Into how many parts to cut the keys, if the threads would idle for a fifth of the time."""
 
     def busy(splits: int) -> float:
-        return min(0.8, tasks * splits / (_ceil(tasks * splits, threads) * threads))
+        return tasks * splits / (_ceil(tasks * splits, threads) * threads)
 
-    return max(range(1, min(threads, most) + 1), key=busy)
+    return 1 if busy(1) >= 0.8 else max(range(1, min(threads, most) + 1), key=busy)
 
 
 def _owned_axes(loads: Sequence[Expr]) -> set[int]:

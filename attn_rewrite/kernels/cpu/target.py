@@ -14,6 +14,7 @@ class Target(NamedTuple):
     triple: str
     processor: str
     features: frozenset[str]
+    lacks: frozenset[str] = frozenset()  # a virtual machine may hide what the name implies
 
     @property
     def is_arm(self) -> bool:
@@ -43,10 +44,13 @@ class Target(NamedTuple):
 
 @cache
 def host() -> Target:
-    features: frozenset[str] = frozenset()
-    with contextlib.suppress(RuntimeError):  # on a Mac, the processor's name implies them
-        features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    flags: dict[str, bool] = {}
+    with contextlib.suppress(RuntimeError):  # on a Mac, the processor's name must do
+        flags = llvm.get_host_cpu_features()
+    features = frozenset(filter(flags.get, flags))
+    return Target(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), features, frozenset(flags) - features
+    )
 
 
 class Executable:
@@ -68,10 +72,7 @@ def assembly(module: Any, target: Target) -> str:
 def _optimised(module: Any, target: Target) -> tuple[Any, Any]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    # A virtual machine may hide features that the processor's name implies.
-    hidden = llvm.get_host_cpu_features() if target.features and target == host() else ()
-    flags = [f"-{name}" for name in hidden if name not in target.features]
-    flags += [f"+{name}" for name in sorted(target.features)]
+    flags = [*(f"-{name}" for name in target.lacks), *(f"+{name}" for name in target.features)]
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         target.processor, ",".join(flags), opt=2, jit=True
     )
