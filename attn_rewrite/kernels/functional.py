@@ -94,9 +94,8 @@ def _attention(
     kernel: str,
 ) -> Tensor:
     given = q, k, v, mask, bias
-    check = (
-        _check_tensors if type(q) is Tensor else _check_tensors.__wrapped__
-    )  # sizes may be symbols
+    # While tracing, sizes may be symbols, which no cache can hold.
+    check = _check_tensors if type(q) is Tensor else _check_tensors.__wrapped__
     check(*[None if x is None else _Described(x.shape, x.dtype, x.device) for x in given])
     _check_settings(window, softcap, dropout_p)
     if any(x is not None and unpack_dual(x).tangent is not None for x in given):
@@ -116,19 +115,9 @@ def _attention(
     seed = torch.randint(2**62, (), device=q.device) if dropout_p else None
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else float(scale)
     shifted = bool(q.shape[-2] != k.shape[-2])
-    spec = _spec(
-        *(
-            q.dtype,
-            q.dim(),
-            load(mask),
-            load(bias),
-            load(seed),
-            shifted,
-            causal,
-            window is not None,
-        ),
-        *(sparse, scale, softcap and float(softcap), float(dropout_p)),
-    )
+    pattern = shifted, causal, window is not None, sparse
+    numbers = scale, softcap and float(softcap), float(dropout_p)
+    spec = _spec(q.dtype, q.dim(), load(mask), load(bias), load(seed), *pattern, *numbers)
     sizes = [k.shape[-2] - q.shape[-2], min(window or 0, 2**30), k.shape[-2], *q.shape[:-1]]
     problem = Problem(spec, q, k, v, None, operands, sizes)
     chosen = registry.choose(kernel, problem)

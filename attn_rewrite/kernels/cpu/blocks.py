@@ -15,7 +15,7 @@ from attn_rewrite.kernels.cpu.arguments import BLOCK
 from attn_rewrite.kernels.cpu.language import BOOL, Array, Value, loop, when
 from attn_rewrite.kernels.cpu.pairs import RowTerms, differentiate, raised
 from attn_rewrite.kernels.cpu.pointwise import softmax_exp
-from attn_rewrite.kernels.cpu.scratch import Memory
+from attn_rewrite.kernels.cpu.scratch import Memory, staggered
 from attn_rewrite.kernels.cpu.task import Task, fill, padded, write
 from attn_rewrite.kernels.cpu.tiles import Factor, transposed
 from attn_rewrite.kernels.cpu.walk import Block, Panel, Tile, Unit, panels
@@ -122,7 +122,8 @@ class Forward:
 
     def state(self, unit: Unit) -> _State:
         slot = self.memory.slot(unit.slot)
-        q, summed = slot.take(self.k.words, BLOCK), slot.take(padded(self.task.value_width), BLOCK)
+        q = slot.take(self.k.words, staggered(BLOCK))
+        summed = slot.take(padded(self.task.value_width), BLOCK)
         return _State(q, summed, slot.take(BLOCK), slot.take(BLOCK), slot.take(1, dtype=BOOL))
 
 
@@ -233,5 +234,6 @@ class Backward:
             Factor(slot, self.multiplier, width, across=True, down=True)
             for width in (task.width, task.value_width)
         )
-        columns = (slot.take(n, BLOCK) for n in (q.words, dout.words, padded(task.width)))
-        return _Saved(q, dout, *columns, slot.take(3, BLOCK), slot.take(1, dtype=BOOL))  # type: ignore[call-arg, arg-type]
+        q_columns, dout_columns = (slot.take(x.words, staggered(BLOCK)) for x in (q, dout))
+        dq, terms = slot.take(padded(task.width), BLOCK), slot.take(len(RowTerms._fields), BLOCK)
+        return _Saved(q, dout, q_columns, dout_columns, dq, terms, slot.take(1, dtype=BOOL))

@@ -49,7 +49,7 @@ def backward(
     plan = plan_for(problem, tuple(wanted))
     tensors, program = _for_backward(problem, plan, out, statistics, grad_out), plan.program
     _run(plan, tensors)
-    copies = range(len(problem.batch) + 1)
+    copies = len(problem.batch) + 1
     found = {n: _sum_over(tensors[f"gradient{n}"], copies) for n in plan.gradients()}
     for n, table in enumerate(program.tables, program.first_table):
         if n in found:
@@ -61,7 +61,7 @@ def backward(
     operands = {
         n: found[n] if n in found else torch.zeros_like(problem.operands[n]) for n in wanted
     }
-    dq = _sum_over(_every_part(tensors["dq"], plan.division.splits), range(1))
+    dq = _sum_over(_every_part(tensors["dq"], plan.division.splits), 1)
     dk, dv = summed(tensors["dk"], problem.k), summed(tensors["dv"], problem.v)
     return Gradients(dq, dk, dv, tensors.get("dsink"), operands)
 
@@ -190,10 +190,9 @@ def _every_part(first: Tensor, splits: int) -> Tensor:
     return first.as_strided((splits, *first.shape), (first.numel(), *first.stride()))
 
 
-def _sum_over(x: Tensor, leading: range) -> Tensor:
-    return (
-        x[(0,) * len(leading)] if math.prod(x.shape[: len(leading)]) == 1 else x.sum(tuple(leading))
-    )
+def _sum_over(x: Tensor, leading: int) -> Tensor:
+    """The sum over so many leading axes, with no copy if they hold one term."""
+    return x[(0,) * leading] if math.prod(x.shape[:leading]) == 1 else x.sum([*range(leading)])
 
 
 def _along_ages(problem: Problem) -> Evaluator:
@@ -207,15 +206,11 @@ def _along_ages(problem: Problem) -> Evaluator:
 
 def _spread_shape(problem: Problem, table: Table) -> list[int]:
     numbered = enumerate(problem.batch, -2 - len(problem.batch))
-    return [
-        *(n if axis in table.expr.axes else 1 for axis, n in numbered),
-        1,
-        problem.queries + problem.keys - 1,
-    ]
+    batch = (n if axis in table.expr.axes else 1 for axis, n in numbered)
+    return [*batch, 1, problem.queries + problem.keys - 1]
 
 
 def _tabulated(problem: Problem, table: Table) -> Tensor:
     values = _along_ages(problem)(table.expr).expand(_spread_shape(problem, table))
-    return values.reshape(
-        table.shape(tuple(problem.batch), problem.queries, problem.keys)
-    ).contiguous()
+    shape = table.shape(tuple(problem.batch), problem.queries, problem.keys)
+    return values.reshape(shape).contiguous()

@@ -17,7 +17,7 @@ from attn_rewrite.kernels.cpu.listing import Chunk, Listing
 from attn_rewrite.kernels.cpu.pairs import Pairs, RowTerms, differentiate, raised
 from attn_rewrite.kernels.cpu.pointwise import softmax_exp
 from attn_rewrite.kernels.cpu.scratch import Memory
-from attn_rewrite.kernels.cpu.task import Task, fill, padded, read, write
+from attn_rewrite.kernels.cpu.task import Task, fill, padded, prefetch, read, write
 
 
 class _State(NamedTuple):
@@ -42,39 +42,36 @@ class Forward:
             for attempt in loop(2):
                 with when((attempt == 0) | starved.get()):
                     for member in loop(task.members):
-                        state = self.state(member)
-                        _copy(
-                            task.call.matrix("q", task.member(member))[query],
-                            state.q,
-                            task.width,
-                            task.lanes,
-                        )
-                        fill(state.summed, padded(task.value_width), 0.0, task.lanes)
-                        state.maximum.store(-math.inf)
-                        state.total.store(0.0)
+                        self.begin(member, query)
                     for chunk in self.listing.chunks(query, everywhere=attempt > 0):
                         for member in loop(task.members):
                             self.add_chunk(member, query, chunk)
                     for member in loop(task.members):
-                        _, summed, maximum, total = self.state(member)
-                        row = query, summed, maximum.load(), total.load()
-                        starved.set(
-                            starved.get() | task.conclude(task.output(task.member(member)), *row)
-                        )
+                        starved.set(starved.get() | self.conclude(member, query))
+
+    def begin(self, member: Value, query: Value) -> None:
+        task, state = self.task, self.state(member)
+        _copy(task.call.matrix("q", task.member(member))[query], state.q, task.width, task.lanes)
+        fill(state.summed, padded(task.value_width), 0.0, task.lanes)
+        state.maximum.store(-math.inf)
+        state.total.store(0.0)
+
+    def conclude(self, member: Value, query: Value) -> Value:
+        _, summed, maximum, total = self.state(member)
+        out = self.task.output(self.task.member(member))
+        return self.task.conclude(out, query, summed, maximum.load(), total.load())
 
     def add_chunk(self, member: Value, query: Value, chunk: Chunk) -> None:
-        task, state, formulas, lanes = (
-            self.task,
-            self.state(member),
-            self.task.program.edge,
-            self.task.lanes,
-        )
+        task, state = self.task, self.state(member)
+        formulas, lanes = task.program.edge, task.lanes
         outer = Pairs(task.call, task.member(member)).at(query)
         top = ll.Variable(ll.value(-math.inf, lanes=lanes))
         for n, keys, listed in chunk.vectors(lanes):
             raw = _dots(state.q, task.k, chunk.keys[n].view(I32), task.width, lanes)
             score = where(listed, outer.at(key=keys, score=raw)(formulas.score), -math.inf)
             self.weights[n].store(score)
+            for lane in () if self.listing.by_age else loop(n, n + lanes):  # those are in cache
+                prefetch(task.v[chunk.keys[lane].load()], task.value_width)
             top.set(ll.greatest(score, top.get()))
 
         maximum, shift, decay = raised(state.maximum.load(), ll.fold(ll.greatest, top.get()))
@@ -131,12 +128,8 @@ class Backward:
         return everywhere
 
     def add_chunk(self, member: Value, query: Value, chunk: Chunk, dk: Array, dv: Array) -> None:
-        task, saved, formulas, lanes = (
-            self.task,
-            self.saved(member),
-            self.task.program.edge,
-            self.task.lanes,
-        )
+        task, saved = self.task, self.saved(member)
+        formulas, lanes = task.program.edge, task.lanes
         at, terms = task.member(member), RowTerms(*(saved.terms[n].load() for n in range(3)))
         for n, keys, listed in chunk.vectors(lanes):
             raw = _dots(saved.q, task.k, chunk.keys[n].view(I32), task.width, lanes)

@@ -10,6 +10,11 @@ from attn_rewrite.kernels.cpu.language import F32, Array, Value
 LINE = 64  # bytes in a cache line
 
 
+def staggered(words: int) -> int:
+    """A row's length as an odd number of lines, so that a column spreads over the cache's sets."""
+    return words | LINE // 4
+
+
 class Arena:
     """Lays arrays out one after another."""
 

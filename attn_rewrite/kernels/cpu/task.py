@@ -11,6 +11,7 @@ from attn_rewrite.kernels.cpu.arguments import BLOCK, Call, View
 from attn_rewrite.kernels.cpu.language import F32, I64, Array, Index, Value, loop, when, where
 from attn_rewrite.kernels.cpu.pairs import Pairs, RowTerms, raised
 from attn_rewrite.kernels.cpu.pointwise import softmax_exp
+from attn_rewrite.kernels.cpu.scratch import LINE
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.expr import QUERY, QUERY_AXIS, Expr
 from attn_rewrite.spec.visibility import STARVED
@@ -51,6 +52,12 @@ def write(source: Array, factor: ll.Term, row: Array, width: int, lanes: int) ->
     for column, count in ll.chunks(width, 4 * lanes):
         scaled = source[column].load(count + -count % lanes) * factor
         row[column].store(ll.resized(scaled.to(row.dtype), count))
+
+
+def prefetch(row: Array, width: int) -> None:
+    """Rows that lie far apart, as those of one head do, defeat the processor's own prefetching."""
+    for column in range(0, width, LINE // row.dtype.itemsize):
+        row[column].prefetch()
 
 
 def fill(x: Array, length: Index, number: float, lanes: int) -> None:

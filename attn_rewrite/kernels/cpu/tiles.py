@@ -13,9 +13,11 @@ from llvmlite import ir
 from attn_rewrite.kernels.cpu import language as ll
 from attn_rewrite.kernels.cpu.arguments import BLOCK, Variant
 from attn_rewrite.kernels.cpu.language import F32, Array, Index, Value, loop
-from attn_rewrite.kernels.cpu.scratch import Arena
+from attn_rewrite.kernels.cpu.scratch import Arena, staggered
 from attn_rewrite.kernels.cpu.target import Target
-from attn_rewrite.kernels.cpu.task import padded
+from attn_rewrite.kernels.cpu.task import padded, prefetch
+
+_AHEAD = 8  # rows
 
 
 class Multiplier(NamedTuple):
@@ -46,15 +48,11 @@ class Factor:
     def __init__(
         self, arena: Arena, by: Multiplier, width: int, across: bool = False, down: bool = False
     ) -> None:
-        self.pack, self.lanes, self.width, self.forms = (
-            by.pack,
-            by.target.lanes,
-            width,
-            (across, down),
-        )
+        self.pack, self.lanes, self.width = by.pack, by.target.lanes, width
+        self.forms = across, down
         self.words = padded(-(-width // by.pack))  # in a row
         if by.pack == 1:
-            self.across = self.down = arena.take(BLOCK, self.words)
+            self.across = self.down = arena.take(BLOCK, staggered(self.words))
         else:
             self.across = arena.take(BLOCK * across, self.words)
             self.down = arena.take(BLOCK // 2 * down, padded(width))
@@ -81,6 +79,8 @@ class Factor:
         """With the first `count` rows of a tensor's matrix, then zeros to a multiple of 16."""
         for row in loop(0, (count + 15) & -16, 2):
             rows = [(matrix[ll.least(n, count - 1)], n < count) for n in (row, row + 1)]
+            for n in row, row + 1:
+                prefetch(matrix[n + _AHEAD], self.width)
             for column, size in ll.chunks(self.width, 4 * self.lanes):
                 two = []
                 for source, exists in rows:
