@@ -11,6 +11,7 @@ from torch import Tensor
 
 import attn_rewrite
 from attn_rewrite.report.memory.measure import measure
+from bench.limit import multiply_add_limit
 from bench.work import Function, Work
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of the error's norm to the result's
@@ -79,8 +80,10 @@ def seconds(step: Callable[[], Any], device: str, calls: int = 1) -> float:
 
 
 def ceiling(dtype: torch.dtype, device: str) -> float:
-    """The TFLOP/s of a large matrix product."""
-    n = 8192 if device == "cuda" else 2048
+    """In TFLOP/s: a CPU's multiply-add limit, or a GPU's rate on a large matrix product."""
+    if device == "cpu":
+        return round(multiply_add_limit(dtype), 4)
+    n = 8192
     a = torch.randn(n, n, dtype=dtype, device=device)
     return round(2 * n**3 / min(seconds(lambda: a @ a, device) for _ in range(8)) / 1e12, 4)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bench import models
+from bench import models, vendors
 from bench.work import KINDS, Work, attention
 
 
@@ -68,6 +68,50 @@ def kernels(preset: str) -> Iterator[Row]:
             )
 
 
+# A name, the kind, then batch, heads, queries, keys and width
+_REAL_SHAPES = [
+    ("Swin", "plain", 128, 3, 49, 49, 32),
+    ("CLIP text", "causal", 32, 8, 77, 77, 64),
+    ("ViT-B", "plain", 8, 12, 197, 197, 64),
+    ("ViT-H", "plain", 4, 16, 257, 257, 80),
+    ("BERT", "padding", 4, 12, 384, 384, 64),
+    ("Whisper", "plain", 1, 6, 1500, 1500, 64),
+    ("UNet", "plain", 1, 8, 1024, 1024, 40),
+    ("UNet cross", "plain", 2, 8, 4096, 77, 40),
+    ("Perceiver", "plain", 1, 1, 256, 12544, 96),
+    ("one head", "plain", 1, 1, 2304, 2304, 256),
+    ("Llama", "grouped", 1, 16, 1000, 1000, 128),
+    ("Gemma", "causal", 1, 4, 777, 777, 256),
+    ("Llama decoding", "decoding", 1, 32, 1, 4001, 128),
+    ("GPT-2 decoding", "plain", 8, 12, 1, 613, 64),
+    ("GPT-2 decoding, alone", "plain", 1, 12, 1, 1024, 64),
+]
+
+
+def shapes(preset: str) -> Iterator[Row]:
+    """Sizes and layouts from real models."""
+    chosen = _REAL_SHAPES[:1] if preset == "tiny" else _REAL_SHAPES
+    for train, (name, kind, batch, heads, queries, keys, width) in product((False, True), chosen):
+        if not (train and queries == 1):
+            sizes = batch, heads, keys, width
+            build = partial(attention, kind, *sizes, queries=queries, projected=True)
+            shape = f"{batch}x{heads}x{queries}x{keys}x{width}"
+            peers = ("sdpa", "function", "ours") if preset == "cpu" else ()
+            yield Row(name, keys, train, _dtype(preset), shape, build, peers)
+
+
+def chip_makers(preset: str) -> Iterator[Row]:
+    def build(kind: str, dtype: torch.dtype, device: str) -> Work:
+        work = attention(kind, 2, 8, 2048, 64, dtype, device)
+        work.ports |= vendors.ports(kind == "causal", work.args[0])
+        return work
+
+    dtypes = [torch.float32, torch.bfloat16] if preset == "cpu" else []
+    for dtype, kind in product(dtypes, ["plain", "causal"]):
+        peers = "sdpa", "zentorch", "openvino", "ours"
+        yield Row(kind, 2048, False, dtype, "batch 2, 8 heads of 64", partial(build, kind), peers)
+
+
 def short(preset: str) -> Iterator[Row]:
     """Where the cost of calling a kernel shows."""
     for train in (False, True):
@@ -79,10 +123,9 @@ def short(preset: str) -> Iterator[Row]:
 def logsparse(preset: str) -> Iterator[Row]:
     lengths = {"tiny": [128], "cpu": [2048, 8192], "gpu": [8192, 32768, 2048]}[preset]
     for train, length in product((False, True), lengths):
-        peers = (
-            ("sdpa", "causal sdpa", "ours", *["inductor"] * (not train)) if preset == "cpu" else ()
-        )
-        yield _attention("logsparse", length, train, _dtype(preset), heads=4, peers=peers)
+        peers = "sdpa", "causal sdpa", "function", "ours", *["inductor"] * (not train)
+        only = peers if preset == "cpu" else ()
+        yield _attention("logsparse", length, train, _dtype(preset), heads=4, peers=only)
 
 
 def article(preset: str) -> Iterator[Row]:
@@ -114,6 +157,8 @@ SUITES = {
     "kernels": kernels,
     "logsparse": logsparse,
     "article": article,
+    "shapes": shapes,
+    "vendors": chip_makers,
     "short": short,
     "models": whole_models,
 }

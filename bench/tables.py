@@ -13,7 +13,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-OURS = ("ours", "triton")
+OURS = ("ours", "function", "triton")
 
 
 def tables(saved: dict[str, Any]) -> dict[str, str]:
@@ -58,33 +58,28 @@ def _table(rows: list[Any], ceiling: dict[str, float]) -> str:
     lines = []
     for row in rows:
         ours, ratios = row["peers"].get("ours", {}), [speedup(row, "inductor"), speedup(row)]
-        rate = (
-            f"{ours['tflops']:.3g} of {ceiling[row['labels']['dtype']]:.3g}"
-            if "tflops" in ours
-            else ""
-        )
+        share = ours.get("tflops", 0) / ceiling[row["labels"]["dtype"]]
         lines.append(
             [
                 *(_label(row, key) for key in keys),
                 *(_cell(row["peers"].get(name)) for name in names),
                 ours.get("kernel"),
                 *(ratio and f"{ratio:.2f}x" for ratio in ratios),
-                rate,
+                f"{share:.0%}" if share else None,
             ]
         )
     headers = ["pass" if key == "train" else key for key in keys]
-    headers += [*names, "kernel", "vs Inductor", "vs best", "TFLOP/s"]
-    width = len(headers) - (not any(line[-1] for line in lines))
-    table = tabulate(
-        [line[:width] for line in lines], headers[:width], "github", disable_numparse=True
-    )
-    gains = [gain for row in rows if (gain := speedup(row, "inductor"))]
-    mean = (
-        f"\n\nGeometric mean against Inductor: {statistics.geometric_mean(gains):.2f}x."
-        if gains
-        else ""
-    )
-    return re.sub(r"-{4,}", "---", re.sub(" +", " ", table)) + mean
+    headers += [*names, "kernel", "vs Inductor", "vs best", "of limit"]
+    columns = zip(headers, zip(*lines, strict=True), strict=True)
+    filled = {header: cells for header, cells in columns if any(cells)}
+    table = tabulate(filled, "keys", "github", disable_numparse=True)
+    means = [
+        f"{statistics.geometric_mean(gains):.2f}x {name}"
+        for peer, name in (("inductor", "Inductor"), (None, "the best peer"))
+        if (gains := [gain for row in rows if (gain := speedup(row, peer))])
+    ]
+    footer = f"\n\nGeometric mean: {', '.join(means)}." if means else ""
+    return re.sub(r"-{4,}", "---", re.sub(" +", " ", table)) + footer
 
 
 def plot(saved: dict[str, Any], path: Path) -> None:

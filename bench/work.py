@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+import attn_rewrite
+
 Function = Callable[..., Tensor]
 WINDOW, SOFTCAP, DROPOUT, GROUP = 256, 30.0, 0.1, 4
 KINDS = (
@@ -45,12 +47,26 @@ def _ages(n: int, device: torch.device) -> Tensor:
 
 
 def attention(
-    kind: str, batch: int, heads: int, length: int, width: int, dtype: torch.dtype, device: str
+    kind: str,
+    batch: int,
+    heads: int,
+    length: int,
+    width: int,
+    dtype: torch.dtype,
+    device: str,
+    queries: int | None = None,
+    projected: bool = False,  # heads lie side by side in memory, as a projection leaves them
 ) -> Work:
     random = partial(torch.randn, dtype=dtype, device=device, requires_grad=True)
+
+    def split(heads: int, rows: int) -> Tensor:
+        if not projected:
+            return random(batch, heads, rows, width)
+        return random(batch, rows, heads, width).transpose(1, 2).detach().requires_grad_()
+
     group = GROUP if kind in ("grouped", "decoding") else 1
-    q = random(batch, heads, 1 if kind == "decoding" else length, width)
-    k, v = (random(batch, heads // group, length, width) for _ in "kv")
+    q = split(heads, 1 if kind == "decoding" else queries or length)
+    k, v = (split(heads // group, length) for _ in "kv")
     # The first sequence is full, and the last is three quarters.
     lengths = torch.linspace(length, 0.75 * length, batch, device=device)
     real = torch.arange(length, device=device) < lengths[:, None]
@@ -96,6 +112,7 @@ def attention(
         p = DROPOUT * (kind == "dropout")
         return F.scaled_dot_product_attention(q, k, v, four_axes, p, causal, enable_gqa=group > 1)
 
+    work.ports["function"] = _public_function(kind, mask)
     if kind != "softcap":
         work.ports |= each_backend(sdpa, device)
     if kind == "logsparse":
@@ -105,6 +122,21 @@ def attention(
     if kind != "dropout" and device == "cuda":
         work.ports["flex"] = _flex(kind, q, k, real, slopes, bias)
     return work
+
+
+def _public_function(kind: str, mask: Tensor | None) -> Function:
+    if kind == "logsparse":
+        return partial(attn_rewrite.logsparse_attention, window=1)
+    options: dict[str, Any] = {
+        "padding": {"mask": mask},
+        "window": {"window": WINDOW - 1},
+        "alibi": {"bias": mask},
+        "bias": {"bias": mask},
+        "softcap": {"softcap": SOFTCAP},
+        "dropout": {"dropout_p": DROPOUT},
+    }.get(kind, {})
+    causal = kind in ("causal", "grouped", "window")
+    return partial(attn_rewrite.flash_attention, causal=causal, **options)
 
 
 def each_backend(port: Function, device: str) -> dict[str, Function]:
