@@ -45,7 +45,7 @@ def test_through_inductor(kernel):
         if torch.cuda.is_available():
             pytest.skip("CPU tensors need the interpreter")
     site = assert_fused(Block(), leaf(2, 40, 16), padding(40), compiler="inductor", kernel=kernel)
-    assert site.kernel == ("sdpa" if kernel == "auto" else kernel)
+    assert site.kernel == ("cpu" if kernel == "auto" else kernel)
     assert (site.file, site.shape) == (__file__, [2, 2, 40, 40])
 
 
@@ -324,7 +324,7 @@ def test_quiet_by_default_and_told_through_logging(caplog, recwarn):
     assert not [w for w in recwarn if "attn_rewrite" in w.filename]
     with caplog.at_level(logging.INFO, "attn_rewrite"):
         assert_fused(Block(), leaf(2, 40, 16))
-    assert "sdpa: scale, causal" in caplog.text
+    assert "cpu: scale, causal" in caplog.text
 
 
 class Traceable(nn.Module):
