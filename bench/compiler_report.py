@@ -1,6 +1,6 @@
 """What the compiler makes of the Triton kernels. Needs no GPU.
 
-    python -m bench.compiler_report [--family sm_90] [--variants]
+    python -m bench.compiler_report [--family sm_90] [--variants | --widths]
 
 The main loop is the one over full blocks. `plain` is the same loop in a minimal kernel with the
 same tiles, which has no masks, strides or ragged edges.
@@ -21,9 +21,11 @@ import triton.language as tl
 from tabulate import tabulate
 
 from attn_rewrite.kernels.problem import Problem
-from attn_rewrite.kernels.triton import offline, tiles
-from attn_rewrite.kernels.triton.tiles import Role, Tiles
-from bench.tune import VARIANTS, label, problem_of, shipped_tiles
+from attn_rewrite.kernels.triton import hazards, tiles
+from attn_rewrite.kernels.triton.arguments import Plan
+from attn_rewrite.kernels.triton.tiles import Role
+from bench.variants import VARIANTS, problem_of
+from tests.kernels import driver
 
 LENGTH = 4096
 KERNELS: dict[str, Role] = {"attend": "forward", "query_gradients": "dq", "key_gradients": "dkv"}
@@ -74,22 +76,21 @@ def plain(
     tl.store(out + held, (acc + second) / total[:, None])
 
 
-def _cuobjdump(kernel: Any, flag: str) -> str:
+def _usage(kernel: Any) -> dict[str, str]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        return subprocess.check_output([tool, flag, file.name], text=True, stderr=subprocess.PIPE)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return dict(re.findall(r"(REG|STACK):(\d+)", subprocess.check_output(command, text=True)))
 
 
 def main_loop(kernel: Any) -> list[str]:
     """The machine instructions of the first innermost loop that uses the tensor cores."""
-    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _cuobjdump(kernel, "-sass"))
-    code = {int(address, 16): text for address, text in listing}
-    for end, text in code.items():
-        if (jump := re.search(r"BRA.* 0x([0-9a-f]+)", text)) and int(jump[1], 16) < end:
-            loop = [code[address] for address in range(int(jump[1], 16), end + 1, 16)]
-            if any("MMA" in line for line in loop):
+    code = hazards.parse(hazards.disassembly(kernel))
+    for last in code:
+        if last.op.startswith("BRA") and (first := last.target) < last.address:
+            loop = [str(x) for x in code if first <= x.address <= last.address]
+            if any(re.match(r"\w*MMA", line) for line in loop):
                 return loop
     return []
 
@@ -103,7 +104,7 @@ def _mask_ops(kernel: Any) -> int:
 
 
 def figures(kernel: Any) -> Figures:
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", _cuobjdump(kernel, "-res-usage")))
+    usage = _usage(kernel)
     loop = main_loop(kernel)
     text = "\n".join(loop)
     if "UTMALDG" in text:
@@ -116,7 +117,7 @@ def figures(kernel: Any) -> Figures:
         int(usage["REG"]),
         int(usage["STACK"]),
         kernel.metadata.shared,
-        "wgmma" if "HGMMA" in text else "mma",
+        "tcgen05" if "UTC" in text else "wgmma" if "HGMMA" in text else "mma",
         loads,
         len(loop),
         len(re.findall(r"\b(?:LDL|STL)\b", text)),
@@ -124,53 +125,68 @@ def figures(kernel: Any) -> Figures:
     )
 
 
-def plain_instructions(family: str, role: Role, chosen: Tiles, q: torch.Tensor) -> int:
-    precision = "tf32x3" if q.dtype == torch.float32 else "tf32"
-    arguments = (q, q, q, q, q, q.float(), LENGTH, role, *chosen[:2], q.shape[-1], precision)
-    options = {"num_warps": chosen.warps, "num_stages": chosen.stages}
-    return len(main_loop(offline.compile_only(plain, family, *arguments, **options)))
+def plain_instructions(family: str, role: Role, plan: Plan, q: torch.Tensor) -> int:
+    arguments = (*[q] * 5, torch.empty(16), LENGTH, role, plan.own, plan.step, plan.width)
+    with driver.card(family):
+        options = {"num_warps": plan.warps, "num_stages": plan.stages}
+        return len(main_loop(plain.warmup(*arguments, plan.precision, grid=(1,), **options)))
 
 
-def compiled(problem: Problem, family: str, wanted: tuple[int, ...]) -> dict[Role, Any]:
-    """The kernel that would run in each role: the last one tried."""
-    kernels = offline.compile_problem(problem, family, wanted)
-    return {KERNELS[kernel.name]: kernel for kernel in kernels if kernel.name in KERNELS}
+def launched(
+    problem: Problem, family: str, wanted: tuple[int, ...] = ()
+) -> Iterator[tuple[Role, Any, Plan]]:
+    """The kernel that would run in each role."""
+    attempts = [x for x in driver.attempts_at(problem, family, wanted) if not x.refusal]
+    last = {KERNELS[x.binary.name]: x for x in attempts if x.binary.name in KERNELS}
+    return ((role, x.binary, x.plan) for role, x in last.items())
 
 
-def shipped(family: str) -> Iterator[dict[str, object]]:
+def _label(plan: Plan) -> str:
+    return str(tiles.Tiles(plan.own, plan.step, plan.stages, plan.warps, plan.registers))
+
+
+def shipped(family: str, with_plain: bool = True) -> Iterator[dict[str, object]]:
     for itemsize, width in tiles.TABLE[family]:
         dtype = torch.bfloat16 if itemsize == 2 else torch.float32
-        problem = problem_of("causal", dtype, width, LENGTH, "meta")
-        for role, kernel in compiled(problem, family, ()).items():
-            chosen = shipped_tiles(family, role, dtype, width)
-            yield {
-                "type": str(dtype).removeprefix("torch."),
-                "width": width,
-                "kernel": role,
-                "tiles": label(chosen),
-                **figures(kernel)._asdict(),
-                "plain": plain_instructions(family, role, chosen, problem.q),
-            }
+        problem = problem_of("causal", dtype, width, LENGTH, "cpu")
+        for role, kernel, plan in launched(problem, family):
+            row = {"type": str(dtype).removeprefix("torch."), "width": width, "kernel": role}
+            row |= {"tiles": _label(plan), **figures(kernel)._asdict()}
+            if with_plain:
+                row["plain"] = plain_instructions(family, role, plan, problem.q)
+            yield row
 
 
 def variants(family: str) -> Iterator[dict[str, object]]:
     for name, variant in VARIANTS.items():
         for width in 64, 128:
-            problem = problem_of(name, torch.bfloat16, width, LENGTH, "meta")
-            for role, kernel in compiled(problem, family, variant.wanted).items():
+            problem = problem_of(name, torch.bfloat16, width, LENGTH, "cpu")
+            for role, kernel, _ in launched(problem, family, variant.wanted):
                 yield {"variant": name, "width": width, "kernel": role, **figures(kernel)._asdict()}
+
+
+def widths(family: str) -> Iterator[dict[str, object]]:
+    """Rows of whole 16-byte vectors but not of 16 numbers, too short for descriptors."""
+    for width in 40, 72:
+        for role, kernel, _ in launched(
+            problem_of("causal", torch.bfloat16, width, 999, "cpu"), family
+        ):
+            yield {"width": width, "kernel": role, **figures(kernel)._asdict()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="What the compiler makes of the Triton kernels.")
     parser.add_argument("--family", choices=tiles.TABLE, default="sm_90")
-    parser.add_argument("--variants", action="store_true", help="masks, biases and dropout")
+    parser.set_defaults(rows=shipped)
+    for rows, what in (variants, "masks, biases and dropout"), (widths, "head widths 40 and 72"):
+        parser.add_argument(
+            f"--{rows.__name__}", dest="rows", action="store_const", const=rows, help=what
+        )
     options = parser.parse_args()
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         sys.exit("Unset TRITON_INTERPRET: this report compiles the kernels.")
-    rows = (variants if options.variants else shipped)(options.family)
-    print(f"{options.family}, Triton {triton.__version__}, length {LENGTH}\n")
-    print(tabulate(list(rows), headers="keys", tablefmt="github"))
+    print(f"{options.family}, Triton {triton.__version__}\n")
+    print(tabulate(list(options.rows(options.family)), headers="keys", tablefmt="github"))
 
 
 if __name__ == "__main__":

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from attn_rewrite.internals import operators, symbolics
+from attn_rewrite.internals import ambient, operators, symbolics
+from attn_rewrite.kernels.cpu import kernel as cpu
 from attn_rewrite.kernels.kernel import Kernel, Speed
 from attn_rewrite.kernels.problem import Gradients, Problem, size_of, spread, summed
 from attn_rewrite.kernels.schedule.evaluate import Evaluator
 from attn_rewrite.kernels.tiled import kernel as tiled
+from attn_rewrite.kernels.triton import tiles
 from attn_rewrite.spec.algebra import assuming, call, const
 from attn_rewrite.spec.attention import Attention, scale_of
 from attn_rewrite.spec.expr import AGE, QUERY_AXIS, TRUE, Expr
@@ -76,37 +79,69 @@ def obstacle(problem: Problem) -> str | None:
         return "its causal GPU kernels need as many queries as keys"
     if symbolics.known(math.prod(problem.batch[:-1]) > 65535):
         return "the batch is too large for its GPU kernels"
+    if _backend(problem) == SDPBackend.MATH.value:
+        return "on this card PyTorch would store the scores"
     return None
 
 
 def speed(problem: Problem) -> Speed:
-    """cuDNN leads on plain and causal half precision from Hopper on, decoding apart."""
-    q = problem.q
-    if q.itemsize != 2 or symbolics.known(problem.queries < 128):
+    """cuDNN leads where PyTorch prefers it, but not in decoding, and it plans anew for a length."""
+    q, lengths = problem.q, (problem.queries, problem.keys)
+    fixed = all(isinstance(n, int) for n in lengths)
+    if not (q.is_cuda and q.itemsize == 2 and fixed and problem.queries >= 128):
         return Speed.LIBRARY
-    hopper = (
-        q.is_cuda
-        and torch.cuda.is_available()
-        and torch.cuda.get_device_capability(q.device) >= (9, 0)
-    )
-    return Speed.VENDOR if hopper else Speed.LIBRARY
+    is_cudnn = obstacle(problem) is None and _backend(problem) == SDPBackend.CUDNN_ATTENTION.value
+    return Speed.VENDOR if is_cudnn else Speed.LIBRARY
 
 
 def on_gpu(problem: Problem) -> Tensor | None:
-    """The public call, which picks the vendor's kernel and has its own backward."""
-    if not problem.q.is_cuda:
-        return None
+    return through_public_call(problem) if problem.q.is_cuda else None
+
+
+def through_public_call(problem: Problem) -> Tensor:
+    """It picks the vendor's kernel, and has its own backward."""
     form = _form(problem.spec)
     assert form is not None
     q, k, v = _four_axes(problem)
-    grouped = not symbolics.known(k.shape[1] == q.shape[1])
-    if grouped and q.dtype == torch.float32:  # only the half-precision kernels take groups
+    if _is_grouped(q, k) and q.dtype == torch.float32:  # only half precision takes groups
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     with torch.autocast(q.device.type, enabled=False):
         out = F.scaled_dot_product_attention(
-            q, k, v, is_causal=form.causal, scale=form.scale, enable_gqa=k.shape[1] != q.shape[1]
+            q, k, v, is_causal=form.causal, scale=form.scale, enable_gqa=_is_grouped(q, k)
         )
     return out.reshape(*problem.q.shape[:-1], -1)
+
+
+def _is_grouped(q: Tensor, k: Tensor) -> bool:
+    """A plain bool, even where the sizes are symbols."""
+    return not symbolics.known(k.shape[-3] == q.shape[-3])
+
+
+def _backend(problem: Problem) -> int | None:
+    """The kernel that PyTorch would pick. None if the card is not here."""
+    q, k, form = problem.q, problem.k, _form(problem.spec)
+    grouped = _is_grouped(q, k) and q.itemsize == 2
+    sizes = map(symbolics.hint, (problem.queries, problem.keys, q.shape[-1]))
+    return _asked(q.device, q.dtype, *sizes, bool(form and form.causal), grouped)
+
+
+@lru_cache(1024)
+def _asked(
+    device: torch.device,
+    dtype: torch.dtype,
+    queries: int,
+    keys: int,
+    width: int,
+    causal: bool,
+    grouped: bool,
+) -> int | None:
+    """PyTorch answers only for real tensors. One row, repeated, is enough of each."""
+    if not tiles.is_present(device):
+        return None
+    with ambient.neutral():
+        row = torch.empty(width, dtype=dtype, device=device, requires_grad=True)
+        q, k = row.expand(1, 2, queries, width), row.expand(1, 2 - grouped, keys, width)
+        return operators.sdpa_backend(q, k, k, is_causal=causal, enable_gqa=grouped)
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -117,8 +152,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     # PyTorch answers an empty row, and sometimes a NaN one, with zeros and a logsumexp of 0.
     low, high = logsumexp.abs().aminmax()
     if not 0 < low.item() <= high.item() < -STARVED:
-        return tiled.forward(problem)
-    logsumexp = logsumexp.reshape(problem.q.shape[:-1]).float()
+        return _exact(problem).forward(problem)
+    logsumexp = turn(logsumexp[..., None]).reshape(problem.q.shape[:-1]).float()
     statistics = torch.stack([logsumexp, torch.ones_like(logsumexp)])
     return turn(out).reshape(problem.q.shape), statistics
 
@@ -131,9 +166,11 @@ def backward(
     # One float32 logsumexp is too coarse for float64, and for large scores.
     coarse = q.dtype == torch.float64 or not logsumexp.abs().max().item() < 100
     if wanted or coarse or not k.sum(dtype=torch.float32).isfinite():  # a mask may erase a NaN key
-        return tiled.backward(problem, out, statistics, grad_out, wanted)
+        kernel = tiled.KERNEL if coarse else _exact(problem)  # tiled reads no statistics
+        return kernel.backward(problem, out, statistics, grad_out, wanted)
     turn, arguments = _call(problem)
     grad_out, out = turn(grad_out.reshape(q.shape)), turn(out.reshape(q.shape))
+    logsumexp = turn(logsumexp[..., None])[..., 0]
     dq, dk, dv = operators.cpu_flash_backward(grad_out, turn(q), k, v, out, logsumexp, **arguments)
     dk, dv = (d.reshape(*problem.batch[:-1], *d.shape[1:]) for d in (dk, dv))
     dq = turn(dq).reshape(problem.q.shape)
@@ -150,6 +187,11 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     if grad_out is None:
         return 4 * q.shape[:-1].numel() + max(blocks, copied * size_of(q))
     return max(2 * blocks, copied * size_of(q, k, v))
+
+
+def _exact(problem: Problem) -> Kernel:
+    """For the rows that PyTorch's CPU kernel does not answer as eager does."""
+    return tiled.KERNEL if cpu.obstacle(problem) else cpu.KERNEL
 
 
 def _four_axes(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Compiles kernels for real cards. A script, as it cannot share a process with the interpreter.
+"""Launches kernels on cards that are not there. A script: the interpreter must be off.
 
     python -m tests.kernels.compilation JOB [ARGUMENT...]
 
@@ -11,46 +11,62 @@ from dataclasses import replace
 
 import torch
 
-from attn_rewrite.kernels.triton import offline, tiles
-from tests.kernels import operations
+from attn_rewrite.kernels.triton import hazards, tiles
+from bench import compiler_report, launching
+from tests.kernels import driver, operations
 from tests.kernels.cases import CASES
 
 
-def _describe(kernels):
-    return [(kernel.name, kernel.metadata.shared, kernel.hash) for kernel in kernels]
+def _describe(attempts):
+    return [{"name": x.binary.name, "key": x.binary.hash, "refusal": x.refusal} for x in attempts]
 
 
 def shipped(family):
     """Each entry of the tile tables, on a causal problem. 512 is too short for descriptors."""
-    kernels = []
+    attempts = []
     for itemsize, width in tiles.TABLE[family]:
         dtype = torch.bfloat16 if itemsize == 2 else torch.float32
-        for n in (512, 2048) if family == "sm_90" and itemsize == 2 else (512,):
-            case = replace(CASES["causal"], batch=(4, 16), queries=n, keys=n, dtype=dtype)
-            problem = replace(case, width=width, value_width=width).problem("meta")
-            kernels += offline.compile_problem(problem, family)
-    return _describe(kernels)
+        described = tiles.Card(family, 1).has_tma and itemsize == 2
+        for n in (512, 2048) if described else (512,):
+            case = replace(CASES["causal"], batch=(1, 2), queries=n, keys=n, dtype=dtype)
+            problem = replace(case, width=width, value_width=width).problem()
+            attempts += driver.attempts_at(problem, family)
+    return _describe(attempts)
 
 
 def cases(family, stretch, *names):
-    kernels = []
-    for name in names:
-        case = CASES[name]
-        problem = case.problem("meta", int(stretch))
-        kernels += offline.compile_problem(problem, family, case.wanted)
-    return _describe(kernels)
+    problems = ((CASES[name].problem("cpu", int(stretch)), CASES[name].wanted) for name in names)
+    return _describe(x for p, wanted in problems for x in driver.attempts_at(p, family, wanted))
+
+
+def narrow_widths():
+    """The widths that Triton 3.6's assembler gets wrong, and the faults in what was launched."""
+    case = replace(CASES["odd_widths"], width=24, value_width=8, dtype=torch.float16)
+    attempts = driver.attempts_at(case.problem("cpu", 16), "sm_90", None)
+    attempts += driver.attempts_at(CASES["odd_widths"].problem("cpu", 16), "sm_90", None)
+    launched = [x.binary for x in attempts if not x.refusal]
+    faults = [[*hazards.faults(hazards.parse(hazards.disassembly(x)))] for x in launched]
+    return {"refused": [x.refusal for x in attempts if x.refusal], "faults": faults}
 
 
 def every_operation(family):
-    kernels = []
-    for dtype, values in operations.VALUES.items():
-        values = torch.tensor(values, dtype=dtype)
-        for expr in operations.expressions(dtype):
-            arguments = operations.arguments(expr, values)
-            kernels.append(offline.compile_only(operations.apply, family, *arguments))
-    return _describe(kernels)
+    names = []
+    with driver.card(family):
+        for dtype, values in operations.VALUES.items():
+            for expr in operations.expressions(dtype):
+                arguments = operations.arguments(expr, torch.tensor(values, dtype=dtype))
+                names.append(operations.apply.warmup(*arguments, grid=(1,)).name)
+    return names
+
+
+def report(kind):
+    options = {"with_plain": False} if kind == "shipped" else {}
+    return list(getattr(compiler_report, kind)("sm_90", **options))
+
+
+def compilations():
+    return launching.compilations()
 
 
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (shipped, cases, every_operation)}[sys.argv[1]]
-    print(json.dumps(job(*sys.argv[2:])))
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

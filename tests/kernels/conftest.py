@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -31,6 +33,9 @@ def small_tiles(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr(tiles, "choose", lambda card, role, *_, **__: SMALL_TILES[role])
         monkeypatch.setattr(tiles, "card_of", lambda device: Card("sm_90", 3))
+        monkeypatch.setattr(tiles, "panel", lambda spec: 32)
+    if find_spec("triton"):  # built passes remember their tiles
+        monkeypatch.setattr("attn_rewrite.kernels.triton.flash._passes", {})
 
 
 @pytest.fixture
@@ -39,7 +44,10 @@ def quick_interpreter(monkeypatch):
 
     That is most of its time. Once for each function of a launch is enough.
     """
-    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    if not find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
     launch, call = interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
     patched = set()
 

@@ -6,9 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from attn_rewrite.kernels.triton.arguments import Call
+from attn_rewrite.kernels.triton.arguments import Call, Operand
 from attn_rewrite.kernels.triton.codegen import Module
-from attn_rewrite.kernels.triton.launch import operand
 from attn_rewrite.kernels.triton.program import jitted
 from attn_rewrite.spec.algebra import call
 from attn_rewrite.spec.expr import KEY, QUERY, load, node
@@ -65,5 +64,5 @@ def arguments(expr, values):
     module = Module("tl.int32", ())
     module.define("function", [], expr)
     side = len(values)
-    inputs = Call((1,), side, side, side, (operand(values), operand(values)), (), ())
+    inputs = Call((Operand.of(values),) * 2, (), (1,), side, side, side, ())
     return values.new_empty((side, side), dtype=expr.dtype), inputs, jitted(module)["function"]

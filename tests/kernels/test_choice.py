@@ -5,15 +5,18 @@ import math
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend
 
+from attn_rewrite.kernels import sdpa
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.problem import Problem
-from attn_rewrite.kernels.registry import choose
+from attn_rewrite.kernels.registry import KERNELS, choose
+from attn_rewrite.kernels.triton import tiles
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.algebra import call, cast
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import AGE, KEY
-from tests.support import assert_close, largest_allocation, qkv
+from tests.support import Compiled, assert_close, largest_allocation, leaf, plain, qkv
 
 S = call("mul", expr.score(), 0.125)
 SCORES = {
@@ -40,25 +43,45 @@ def test_on_a_cpu(kind):
     assert choose("auto", problem(kind, "cpu")) == "cpu"
 
 
+CUDNN, FLASH, MATH = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH
+
+
 @pytest.mark.parametrize(
-    ("kind", "capability", "changes", "kernel"),
+    ("kind", "capability", "backend", "changes", "kernel"),
     [
-        ("plain", (9, 0), {}, "sdpa"),
-        ("causal", (9, 0), {}, "sdpa"),
-        ("causal", (8, 6), {}, "triton"),
-        ("causal", (9, 0), {"dtype": torch.float32}, "triton"),
-        ("mildly causal", (9, 0), {}, "triton"),
-        ("padding", (9, 0), {}, "triton"),
-        ("softcap", (9, 0), {"dtype": torch.float64}, "tiled"),
-        ("plain", (9, 0), {"width": 512}, "tiled"),
+        ("plain", (9, 0), CUDNN, {}, "sdpa"),
+        ("causal", (9, 0), CUDNN, {}, "sdpa"),
+        ("causal", (12, 0), FLASH, {}, "triton"),
+        ("causal", (9, 0), CUDNN, {"dtype": torch.float32}, "triton"),
+        ("mildly causal", (9, 0), CUDNN, {}, "triton"),
+        ("padding", (9, 0), CUDNN, {}, "triton"),
+        ("softcap", (9, 0), MATH, {"dtype": torch.float64}, "tiled"),
+        ("plain", (9, 0), MATH, {"width": 512}, "tiled"),
+        ("plain", (7, 5), SDPBackend.EFFICIENT_ATTENTION, {"dtype": torch.float16}, "sdpa"),
+        ("plain", (7, 5), MATH, {}, "tiled"),
     ],
 )
-def test_on_a_gpu(monkeypatch, kind, capability, changes, kernel):
+def test_on_a_gpu(monkeypatch, kind, capability, backend, changes, kernel):
     pytest.importorskip("triton")
     fake = problem(kind, "cuda", **changes)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(tiles, "is_present", lambda device: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+    monkeypatch.setattr(sdpa, "_asked", lambda *_: backend.value)
     assert choose("auto", fake) == kernel
+
+
+@pytest.mark.parametrize("heads", [4, 2])
+def test_the_gpus_route_through_sdpa_follows_changing_sizes(heads, monkeypatch):
+    def attention(q, k, v):
+        k, v = (x.repeat_interleave(4 // heads, 1).flatten(0, 1) for x in (k, v))
+        return plain(q.flatten(0, 1), k, v)
+
+    monkeypatch.setitem(KERNELS, "sdpa", sdpa.KERNEL._replace(composite=sdpa.through_public_call))
+    compiled = Compiled(attention, kernel="sdpa", strict=True)
+    for batch, n in (2, 20), (3, 20), (5, 31):
+        q, (_, k, v) = leaf(batch, 4, n, 8), qkv(n, batch=(batch, heads))
+        compiled.matches_eager(q, k, v)
+    assert {site.verified for site in compiled.sites} == {True}
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 40), (40, 9), (700, 900)])

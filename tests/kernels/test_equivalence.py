@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from attn_rewrite.kernels import ops
+from attn_rewrite.kernels.registry import KERNELS
 from tests.kernels import reference
 from tests.kernels.cases import CASES
 
@@ -30,9 +31,12 @@ def run(kernel, problem, grad_out, wanted=()):
 
 def assert_agree(results, expected, dtype):
     assert results.keys() == expected.keys()
+    # A gradient that is zero but for cancellation borrows its scale from the other results.
+    sizes = {name: x.nan_to_num(0, 0, 0).abs().max().item() for name, x in expected.items()}
+    least = max(sizes.values()) / 16
     for name, want in expected.items():
         want = want.cpu().double()
-        atol = TOLERANCE[dtype] * max(1, want.nan_to_num().abs().max().item())
+        atol = TOLERANCE[dtype] * max(sizes[name], least * (name != "out"))
         got = results[name].cpu().double()
         torch.testing.assert_close(
             got, want, rtol=0, atol=atol, equal_nan=True, msg=f"{name}: {{}}".format
@@ -48,14 +52,16 @@ def check(kernel, problem, wanted=(), references=(reference.numpy_float64, refer
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("kernel", ["triton", "cpu", "tiled"])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_case(kernel, name, device):
     if kernel == "triton" and device == "cpu" and torch.cuda.is_available():
         pytest.skip("with a GPU, Triton compiles and does not interpret")
-    if kernel == "cpu" and device != "cpu":
-        pytest.skip("the CPU kernel takes CPU tensors")
     case = CASES[name]
-    check(kernel, case.problem(device, stretch=1 if device == "cpu" else 5), case.wanted)
+    problem = case.problem(device, stretch=1 if device == "cpu" else 5)
+    why = KERNELS[kernel].obstacle(problem)
+    if why and (kernel == "sdpa" or "CPU tensors, and" in why or "not installed" in why):
+        pytest.skip(why)
+    check(kernel, problem, case.wanted)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""The kernels compile for real cards. The interpreter accepts much that the compiler does not."""
+"""The kernels compile and launch for real cards. The interpreter accepts much that those do not."""
 
 import json
 import os
@@ -7,9 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-pytest.importorskip("triton")
-from attn_rewrite.kernels.triton.offline import TARGETS
+from attn_rewrite.kernels.triton import tiles
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real driver is in the way")
 
 FEATURES = {
     "sm_90": [
@@ -19,6 +22,7 @@ FEATURES = {
     ],
     "sm_80": ["logsparse_composed", "stored_additive", "decoding_starved", "relative_table"],
     "sm_86": ["logsparse_both_ways", "softcap", "channels_first", "width_256"],
+    "sm_100": ["left_padding_half", "stored_causal"],
 }
 
 
@@ -32,37 +36,47 @@ def python(*arguments, **variables):
 
 
 def compiled(*arguments, **variables):
-    """Each kernel's name, shared memory and cache key."""
+    """What a job of `compilation` prints."""
     return json.loads(python("-m", "tests.kernels.compilation", *arguments, **variables))
 
 
-@pytest.mark.parametrize("family", TARGETS)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", tiles.TABLE)
 def test_shipped_tiles_fit(family):
     kernels = compiled("shipped", family)
     assert len(kernels) >= 18
-    assert max(shared for _, shared, _ in kernels) <= TARGETS[family].shared_memory
+    assert [x for x in kernels if x["refusal"]] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FEATURES)
 def test_features(family):
-    assert compiled("cases", family, 16, *FEATURES[family])
+    assert not compiled("cases", family, 16, *FEATURES[family])[-1]["refusal"]
 
 
 def test_core_features():
     """A quick sample of the above, for other versions of Triton."""
     names = ["left_padding_half", "decoding_stored_with_sink", "logsparse_composed", "t5_buckets"]
-    kernels = {name for name, _, _ in compiled("cases", "sm_90", 16, *names)}
-    assert kernels >= {"combine", "classify_blocks", "list_blocks", "tabulate", "key_gradients"}
+    kernels = {x["name"] for x in compiled("cases", "sm_90", 16, *names)}
+    assert kernels >= {"combine", "classify_panels", "list_panels", "tabulate", "key_gradients"}
 
 
+def test_core_features_launch_nothing_miscompiled():
+    found = compiled("narrow_widths")
+    assert found["faults"] == [[], []]
+    assert found["refused"] or not triton.__version__.startswith("3.6")
+
+
+@pytest.mark.slow
 def test_every_operation():
     assert compiled("every_operation", "sm_90")
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_the_same_kernels_and_no_others(tmp_path):
     def keys(*names, seed):
         variables = {"TRITON_CACHE_DIR": str(tmp_path), "PYTHONHASHSEED": seed}
-        return [key for _, _, key in compiled("cases", "sm_80", 1, *names, **variables)]
+        return [x["key"] for x in compiled("cases", "sm_80", 1, *names, **variables)]
 
     first = keys("float16", seed="1")
     second = keys("negative_scale", "float16", seed="2")
@@ -70,26 +84,24 @@ def test_a_second_process_finds_the_same_kernels_and_no_others(tmp_path):
     assert set(second[:3]).isdisjoint(first)
 
 
-def test_a_new_length_of_the_same_alignment_compiles_nothing():
-    names = ("cases", "sm_80")
-    assert compiled(*names, 16, "float16") == compiled(*names, 48, "float16")
+def test_a_sweep_of_lengths_compiles_few_kernels():
+    counts = compiled("compilations").values()
+    assert all(0 < n <= most for n, most in zip(counts, (3, 6, 12), strict=True)), counts
 
 
-def test_compiler_report():
-    lines = [line for line in python("-m", "bench.compiler_report").splitlines() if "|" in line]
-    names, _, *rows = ([cell.strip() for cell in line.split("|")] for line in lines)
+@pytest.mark.slow
+def test_main_loops_use_the_hardware():
+    rows = compiled("report", "shipped")
     assert len(rows) == 18
-    for row in (dict(zip(names, row, strict=True)) for row in rows):
-        assert row["mask_ops"] == "0", row
+    for row in rows:
+        assert row["mask_ops"] == 0, row
         if row["type"] == "bfloat16":
-            assert (row["product"], row["loads"], row["loop_spills"]) == ("wgmma", "TMA", "0"), row
-            assert row["spilled"] == "0" or row["kernel"] != "forward", row
+            assert (row["product"], row["loads"], row["loop_spills"]) == ("wgmma", "TMA", 0), row
+            assert row["spilled"] == 0 or row["kernel"] != "forward", row
 
 
-def test_tile_search_rehearses_and_resumes(tmp_path):
-    output = tmp_path / "tiles.json"
-    for done in 1, 2:
-        python("-m", "bench.tune", "--rehearse", "--limit", 1, "--jobs", 1, "--output", output)
-        (results,) = json.loads(output.read_text()).values()
-        assert len(results) == done
-        assert all("ms" in result for result in results.values())
+@pytest.mark.slow
+def test_widths_40_and_72_load_whole_vectors():
+    assert {(x["loads"], x["loop_spills"]) for x in compiled("report", "widths")} == {
+        ("async 16 B", 0)
+    }

@@ -8,6 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from attn_rewrite.kernels import ops
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.band import far_diagonals
 from attn_rewrite.kernels.triton import kernel as registered
@@ -17,11 +18,12 @@ from attn_rewrite.spec.expr import AGE, load
 from tests.kernels import reference
 from tests.kernels.cases import CASES, HEAD, HINT, SCALED, add, powers_of_two, t5_bucket
 from tests.kernels.test_equivalence import assert_agree, check, run
+from tests.support import Compiled, qkv
 
 pytest.importorskip("triton")
 from triton.runtime.errors import OutOfResources
 
-from attn_rewrite.kernels.triton import descriptors, flash, launch
+from attn_rewrite.kernels.triton import compiled, descriptors, flash, launch, prepass
 
 pytestmark = pytest.mark.usefixtures("small_tiles", "quick_interpreter")
 
@@ -29,13 +31,13 @@ pytestmark = pytest.mark.usefixtures("small_tiles", "quick_interpreter")
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch's kernel name, grid and last argument, which is the plan."""
-    seen, original = [], launch.Launcher.run
+    seen, original = [], compiled.Launch.__call__
 
-    def recorded(self, kernel, grid, *args, **options):
-        seen.append((kernel.fn.__name__, grid, args[-1]))
-        original(self, kernel, grid, *args, **options)
+    def recorded(self, *first):
+        seen.append((self.kernel.fn.__name__, self.grid, self.last[-1]))
+        original(self, *first)
 
-    monkeypatch.setattr(launch.Launcher, "run", recorded)
+    monkeypatch.setattr(compiled.Launch, "__call__", recorded)
     return seen
 
 
@@ -73,7 +75,7 @@ def test_hidden_blocks_are_never_read(name, key, query, triton_device):
 
 def test_a_changed_mask_takes_effect_at_once(triton_device):
     problem = CASES["logsparse_stored"].problem(triton_device)
-    flash.forward(problem)
+    ops.attend("triton", problem)
     problem.operands[0].data[90:, 3] = True
     check("triton", problem)
 
@@ -109,21 +111,44 @@ def test_tensor_descriptors(name, launches, monkeypatch, triton_device):
 
 
 def test_tiles_shrink_until_they_fit_and_stay_shrunk(monkeypatch, triton_device):
-    tried, original = [], launch.Launcher.run_planned
+    tried, original = [], compiled.Launch.__call__
 
-    def short_of_memory(self, kernel, grid, plan, *args):
-        tried.append(plan)
-        if plan.own > 16:
-            raise OutOfResources(2, 1, "shared memory")
-        original(self, kernel, grid, plan, *args)
+    def short_of_memory(self, *first):
+        if hasattr(plan := self.last[-1], "own"):
+            tried.append(plan)
+            if plan.own > 16:
+                raise OutOfResources(2, 1, "shared memory")
+        original(self, *first)
 
-    monkeypatch.setattr(launch.Launcher, "run_planned", short_of_memory)
-    monkeypatch.setattr(launch, "_fitted", {})
+    monkeypatch.setattr(compiled.Launch, "__call__", short_of_memory)
+    monkeypatch.setattr(launch, "_replacements", {})
     problem = CASES["stored_causal"].problem(triton_device)
     check("triton", problem)
     tried.clear()
-    flash.forward(problem)
+    ops.attend("triton", problem)
     assert len(tried) == 1
+
+
+def test_grouped_heads_decode_in_one_block(launches, triton_device):
+    case = replace(CASES["grouped_heads"], queries=1, keys=40)
+    problem = case.problem(triton_device)
+    check("triton", problem)
+    assert launches[0][2].packed
+    assert launches[0][1][0] == math.prod(problem.k.shape[:-2]) < math.prod(problem.batch)
+
+
+def test_layers_and_backward_share_one_pre_pass(launches, triton_device):
+    def layers(q, k, v, mask):
+        for scale in (0.1, 0.2, 0.3):
+            q = (q @ k.mT * scale).masked_fill(mask[None, :40, :40], -math.inf).softmax(-1) @ v
+        return q
+
+    args = [x.detach().to(triton_device).requires_grad_() for x in qkv(40, batch=(2,))]
+    args.append(torch.ones(50, 50, dtype=torch.bool, device=triton_device).triu(1))
+    fused = Compiled(layers, kernel="triton", strict=True).matches_eager(*args)
+    launches.clear()
+    fused(*args).sum().backward()
+    assert [name for name, _, _ in launches].count("classify_panels") == 1
 
 
 def far_apart(x, axis):
@@ -156,8 +181,9 @@ def test_cuda_graph_capture(name):
     grad_out = problem.new_output().normal_()
 
     def step():
-        out, statistics = flash.forward(problem)
-        return out, flash.backward(problem, out, statistics, grad_out, case.wanted).k
+        mapped = prepass.with_block_map(problem)
+        out, statistics = flash.forward(mapped)
+        return out, flash.backward(mapped, out, statistics, grad_out, case.wanted).k
 
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

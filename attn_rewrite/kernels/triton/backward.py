@@ -6,7 +6,8 @@
     ds = p * (dp - delta)       draw = score'(ds)          dq = draw @ k, dk = draw.T @ q
 
 `delta` is each row's sum of p * dp. As `weight` is linear, that equals its sum of out * dout.
-`query_gradients` runs first, and leaves each row's terms for `key_gradients`.
+`query_gradients` runs first, and leaves each row's terms for `key_gradients`, as
+[batch, 4, pitch].
 """
 
 from typing import Any, NamedTuple
@@ -17,9 +18,11 @@ import triton.language as tl
 from attn_rewrite.kernels.triton.blocks import (
     LOG2E,
     any_of,
+    as_factor,
     dot,
-    read,
+    member_of,
     read_column,
+    read_own,
     read_step,
     row_dots,
     select,
@@ -28,6 +31,7 @@ from attn_rewrite.kernels.triton.blocks import (
     write,
 )
 from attn_rewrite.kernels.triton.forward import STARVED, owned_queries
+from attn_rewrite.kernels.triton.pointwise import fma
 from attn_rewrite.kernels.triton.walk import (
     diagonal,
     edge_block,
@@ -39,18 +43,18 @@ from attn_rewrite.kernels.triton.walk import (
 
 
 class RowTerms(NamedTuple):
-    """p = exp2((score - shift) * log2(e) - log_total)."""
+    """p = exp2((score - shift) * log2(e) + log_share)."""
 
     shift: Any
-    log_total: Any
-    log_both: Any  # shift * log2(e) + log_total: only for rows whose maximum is no fill
+    log_share: Any  # -log2(total)
+    log_both: Any  # log_share - shift * log2(e): only for rows whose maximum is no fill
     delta: Any
 
 
 @triton.jit
 def query_gradients(
-    q, k, v, sink, out, dout, statistics, dq, dsink, buffers, saved_terms, starved_rows,
-    k_descriptor, v_descriptor, reach, block_map, call, P: tl.constexpr,
+    q, k, v, sink, out, dout, dq, block_map, statistics, dsink, buffers, saved_terms, starved_rows,
+    call, k_descriptor, v_descriptor, pitch, reach, P: tl.constexpr,
 ):  # fmt: skip
     """dQ, and the gradients of the sink and the operands. Grid: (batch x query blocks,)."""
     flat, own = owned_queries(call, P)
@@ -59,27 +63,27 @@ def query_gradients(
     query = start + tl.arange(0, P.own)
     valid = query < call.queries
     row = flat.to(tl.int64) * call.queries + query
-    q = read(select(q, at), start, valid, P.own, False, P)
-    dout = read(select(dout, at), start, valid, P.own, True, P)
-    out = read(select(out, at), start, valid, P.own, True, P)
+    q = read_own(select(q, at), start, valid, False, P)
+    dout = read_own(select(dout, at), start, valid, True, P)
+    out = read_own(select(out, at), start, valid, True, P)
     k, v = select_walked(k, k_descriptor, at), select_walked(v, v_descriptor, at)
 
     maximum = tl.load(statistics + row, valid, 0.0)
     total = tl.load(statistics + call.rows + row, valid, 1.0)
     shift = tl.where(maximum == float("-inf"), 0.0, maximum)
-    empty = float("inf") if P.program.empty_rows_zero else float("nan")  # p is 0, or NaN
-    log_total = tl.where(total == 0, empty, tl.log2(total))
-    delta = tl.sum(out.to(tl.float32) * dout.to(tl.float32), 1)
-    terms = RowTerms(shift, log_total, shift * LOG2E + log_total, delta)
+    empty = float("-inf") if P.program.empty_rows_zero else float("nan")  # p is 0, or NaN
+    log_share = tl.where(total == 0, empty, -tl.log2(total))
+    delta = tl.sum(out.to(tl.float32) * as_factor(dout, P).to(tl.float32), 1)
+    terms = RowTerms(shift, log_share, fma(shift, -LOG2E, log_share), delta)
     for n in tl.static_range(4):
-        tl.store(saved_terms + n * tl.cast(call.rows, tl.int64) + row, terms[n], valid)
+        tl.store(saved_terms + (4 * flat.to(tl.int64) + n) * pitch + query, terms[n], query < pitch)
     if sink is not None:
-        share = tl.exp2((read_column(sink, at, query, valid) - shift) * LOG2E - log_total)
+        share = tl.exp2((read_column(sink, at, query, valid) - shift) * LOG2E + log_share)
         tl.store(dsink + row, -share * delta, valid)
 
     extra = 0  # starved rows reach every key, and so does a row of NaN, as in eager
     if P.program.skips:
-        starved = any_of((log_total != log_total) | ((total > 0) & (maximum <= STARVED)))
+        starved = any_of((log_share != log_share) | ((total > 0) & (maximum <= STARVED)))
         extra = tl.where(starved, (call.keys + P.step - 1) // P.step, 0)
         tl.atomic_max(starved_rows + 2 * flat, call.queries - start, starved, sem="relaxed")
         tl.atomic_max(starved_rows + 2 * flat + 1, start + P.own, starved, sem="relaxed")
@@ -88,7 +92,7 @@ def query_gradients(
     mine = (q, dout, _as_columns(terms), query[:, None])
     acc = tl.full((P.own, P.padded_width), 0, tl.float32)
     if P.sparse:
-        for n in range(tl.where(extra == 0, reach.diagonal_count >> 2, 0)):
+        for n in range(tl.where(extra == 0, reach.diagonal_count, 0)):
             acc = _dq_diagonal(
                 acc, mine, k, v, start, diagonal(reach, n), walk, buffers, at, call, P
             )
@@ -98,38 +102,36 @@ def query_gradients(
     for n in range(walk.edges + extra):
         block = _edge_or_extra(walk, n, 0, call.keys, P)
         acc = _dq_block(acc, mine, k, v, block, buffers, at, call, False, P)
-    write(select(dq, at), start, valid, acc * P.program.factor, P.width, P)
+    write(select(dq, at), start, tl.arange(0, P.own), valid, acc * P.program.factor, P.width, P)
 
 
 @triton.jit
 def key_gradients(
-    q, k, v, dout, dk, dv, saved_terms, starved_rows, groups, group, members,
-    q_descriptor, dout_descriptor, reach, block_map, call, P: tl.constexpr,
+    q, k, v, dout, dk, dv, block_map, saved_terms, starved_rows,
+    call, q_descriptor, dout_descriptor, pitch, sharing, reach, P: tl.constexpr,
 ):  # fmt: skip
-    """dK and dV, summed over a group of batch positions. Grid: (groups x key blocks,).
-
-    `groups` and `group` are shapes, whose product is the batch's. A group has `members` positions.
-    """
+    """dK and dV, summed over a group of batch positions. Grid: (groups x key blocks,)."""
     blocks = (call.keys + P.own - 1) // P.own
     own = tl.program_id(0) % blocks
-    which = unravel(tl.program_id(0) // blocks, groups)
-    leader, _ = _member(which, 0, group, call)
+    which = unravel(tl.program_id(0) // blocks, sharing.groups)
+    leader, _ = member_of(which, tl.full((), 0, tl.int32), sharing, call)
     start = own * P.own
     key = start + tl.arange(0, P.own)
     valid = key < call.keys
-    k = read(select(k, leader), start, valid, P.own, False, P)
-    v = read(select(v, leader), start, valid, P.own, True, P)
+    k = read_own(select(k, leader), start, valid, False, P)
+    v = read_own(select(v, leader), start, valid, True, P)
     mine = (k, v, key[:, None])
     acc = (
         tl.full((P.own, P.padded_width), 0, tl.float32),
         tl.full((P.own, P.padded_value_width), 0, tl.float32),
     )
-    for member in range(members):
-        at, flat = _member(which, member, group, call)
+    for member in range(sharing.members):
+        at, flat = member_of(which, tl.cast(member, tl.int32), sharing, call)
         theirs = (
             select_walked(q, q_descriptor, at),
             select_walked(dout, dout_descriptor, at),
-            saved_terms + flat * call.queries,
+            saved_terms + 4 * flat * pitch,
+            pitch,
         )
         first_extra, extra = 0, 0  # the blocks from the first starved row to the last
         if P.program.skips:
@@ -139,7 +141,7 @@ def key_gradients(
         walk = plan_walk(own, reach, block_map, at, call, P)
         if P.sparse:
             extras = (first_extra * P.step, (first_extra + extra) * P.step)
-            for n in range(reach.diagonal_count >> 2):
+            for n in range(reach.diagonal_count):
                 offset = diagonal(reach, n)
                 acc = _dkv_diagonal(acc, mine, theirs, start, offset, walk, extras, at, call, P)
         if P.has_full_blocks:
@@ -148,20 +150,10 @@ def key_gradients(
         for n in range(walk.edges + extra):
             block = _edge_or_extra(walk, n, first_extra, call.queries, P)
             acc = _dkv_block(acc, mine, theirs, block, at, call, False, P)
-    write(select(dk, leader), start, valid, acc[0] * P.program.factor, P.width, P)
-    write(select(dv, leader), start, valid, acc[1], P.value_width, P)
-
-
-@triton.jit
-def _member(which, member, group, call):
-    """The batch position of one member of a group, and its row-major number."""
-    within = unravel(tl.cast(member, tl.int32), group)
-    at = ()
-    flat = tl.full((), 0, tl.int64)
-    for n in tl.static_range(len(group)):
-        at = at + (which[n] * group[n] + within[n],)  # noqa: RUF005
-        flat = flat * call.batch[n] + at[n]
-    return at, flat
+    write(
+        select(dk, leader), start, tl.arange(0, P.own), valid, acc[0] * P.program.factor, P.width, P
+    )
+    write(select(dv, leader), start, tl.arange(0, P.own), valid, acc[1], P.value_width, P)
 
 
 @triton.jit
@@ -181,15 +173,15 @@ def _edge_or_extra(walk, n, first_extra, length, P: tl.constexpr):
 
 @triton.jit
 def _as_columns(t):
-    return RowTerms(t.shift[:, None], t.log_total[:, None], t.log_both[:, None], t.delta[:, None])
+    return RowTerms(t.shift[:, None], t.log_share[:, None], t.log_both[:, None], t.delta[:, None])
 
 
 @triton.jit
-def _load_terms(saved_terms, query, valid, call):
+def _load_terms(saved_terms, pitch, query, valid):
     """In the shape of `query`. The compiler drops the loads that a block does not use."""
     terms = ()
     for n in tl.static_range(4):
-        addresses = saved_terms + n * tl.cast(call.rows, tl.int64) + query
+        addresses = saved_terms + n * pitch + query
         term = tl.load(addresses) if valid is None else tl.load(addresses, valid, 0.0)
         terms = terms + (term,)  # noqa: RUF005
     return RowTerms(terms[0], terms[1], terms[2], terms[3])
@@ -202,13 +194,13 @@ def _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P: tl.constexpr
     With `buffers`, it also adds the operands' gradients to them.
     """
     if valid is None and P.folds_scale:
-        p = tl.exp2(raw * (LOG2E * P.program.scale) - terms.log_both)
+        p = tl.exp2(fma(raw, LOG2E * P.program.scale, terms.log_both))
     else:
         if valid is None:
             score = P.program.interior(raw, query, key, at, call)
         else:
             score = P.program.score(raw, query, key, at, call)
-        p = tl.exp2((score - terms.shift) * LOG2E - terms.log_total)
+        p = tl.exp2(fma(score - terms.shift, LOG2E, terms.log_share))
     w = P.program.weight(p, query, key, at, call)
     ds = p * (P.program.weight_gradient(p, dw, query, key, at, call) - terms.delta)
     if valid is None:
@@ -239,7 +231,7 @@ def _dq_block(acc, mine, k, v, block, buffers, at, call, FULL: tl.constexpr, P: 
 @triton.jit
 def _dkv_block(acc, mine, theirs, block, at, call, FULL: tl.constexpr, P: tl.constexpr):
     k, v, key = mine
-    q, dout, saved_terms = theirs
+    q, dout, saved_terms, pitch = theirs
     start = block * P.step
     query = start + tl.arange(0, P.step)[None, :]
     q = read_step(q, start, call.queries, FULL, False, P)
@@ -247,7 +239,7 @@ def _dkv_block(acc, mine, theirs, block, at, call, FULL: tl.constexpr, P: tl.con
     # [keys, queries], so that w and draw enter the next products with no transpose.
     raw, dw = dot(k, tl.trans(q), None, P), dot(v, tl.trans(dout), None, P)
     valid = None if FULL else query < call.queries
-    terms = _load_terms(saved_terms, query, valid, call)
+    terms = _load_terms(saved_terms, pitch, query, None if FULL else query < pitch)
     w, draw = _pairs(raw, dw, terms, query, key, valid, None, at, call, P)
     return dot(draw, q, acc[0], P), dot(w, dout, acc[1], P)
 
@@ -258,10 +250,10 @@ def _dq_diagonal(acc, mine, k, v, start, offset, walk, buffers, at, call, P: tl.
     if (start + offset > -P.own) & (start + offset < call.keys):
         key = start + offset + tl.arange(0, P.own)
         valid = off_the_walk(walk, key, call.keys, P)
-        keys = read(k, start + offset, valid, P.own, False, P)
-        raw, dw = row_dots(q, keys), row_dots(dout, read(v, start + offset, valid, P.own, True, P))
+        keys = read_own(k, start + offset, valid, False, P)
+        raw, dw = row_dots(q, keys), row_dots(dout, read_own(v, start + offset, valid, True, P))
         _, draw = _pairs(raw, dw, terms, query, key[:, None], valid[:, None], buffers, at, call, P)
-        acc += draw * keys.to(tl.float32)
+        acc = fma(keys.to(tl.float32), draw, acc)
     return acc
 
 
@@ -273,11 +265,11 @@ def _dkv_diagonal(acc, mine, theirs, start, offset, walk, extras, at, call, P: t
         query = start + offset + tl.arange(0, P.own)
         valid = off_the_walk(walk, query, call.queries, P)
         valid &= (query < extras[0]) | (query >= extras[1])
-        q = read(theirs[0], start + offset, valid, P.own, False, P)
-        dout = read(theirs[1], start + offset, valid, P.own, True, P)
-        terms = _load_terms(theirs[2], query[:, None], valid[:, None], call)
+        q = read_own(theirs[0], start + offset, valid, False, P)
+        dout = read_own(theirs[1], start + offset, valid, True, P)
+        terms = _load_terms(theirs[2], theirs[3], query[:, None], valid[:, None])
         raw, dw = row_dots(k, q), row_dots(v, dout)
         w, draw = _pairs(raw, dw, terms, query[:, None], key, valid[:, None], None, at, call, P)
-        dk += draw * q.to(tl.float32)
-        dv += w * dout.to(tl.float32)
+        dk = fma(q.to(tl.float32), draw, dk)
+        dv = fma(dout.to(tl.float32), w, dv)
     return dk, dv

@@ -1,60 +1,86 @@
 # mypy: allow-untyped-defs
-"""The pre-pass for stored masks. It runs on every call, so its map is never stale.
+"""The kernels of the pre-pass, which `prepass` runs.
 
-The map has one row of int32s for each owned block, and for each batch position that the mask
-tells apart. With `blocks` blocks along the walked axis, a row holds:
+They cut the pairs into square panels. Every tile's sides divide a panel's, so one map serves all
+the kernels. For each batch position it has a line of int32s for each row of panels, then one for
+each column. A line across `count` panels holds:
 
     fulls, edges        how many there are of each
-    order[blocks]       the full blocks from the front, the edge blocks from the back
-    kind[blocks]        0 for a skipped block, EDGE or FULL
+    order[count]        the full panels from the front, the edge panels from the back
+    kind[count]         0 for a skipped panel, EDGE or FULL
 """
 
 import triton
 import triton.language as tl
 
-from attn_rewrite.kernels.triton.blocks import unravel
+from attn_rewrite.kernels.triton.blocks import select, unravel
 
 EDGE, FULL = tl.constexpr(1), tl.constexpr(2)
 _CHUNK = tl.constexpr(256)
+_STRIP = tl.constexpr(16)  # queries read at once
 
 
-@triton.jit(do_not_specialize=["owners", "blocks"])
-def classify_blocks(block_map, mask_batch, owners, blocks, reach, call, P: tl.constexpr):
-    """One program for each block of pairs."""
-    row, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    start, walked_start = row % owners * P.own, block * P.step
-    least, most = walked_start - (start + P.own - 1), walked_start + P.step - 1 - start
-    kind = 0
-    if (least <= reach.high >> 2) & (most >= reach.low >> 2):
-        own = start + tl.arange(0, P.own)[:, None]
-        walked = walked_start + tl.arange(0, P.step)[None, :]
-        query, key = (walked, own) if P.owns_keys else (own, walked)
-        visible = (query < call.queries) & (key < call.keys)
-        visible &= P.program.pair_visible(query, key, unravel(row // owners, mask_batch), call)
-        # Owned positions past the end are never written, so they do not spoil a full block.
-        spare = own >= (call.keys if P.owns_keys else call.queries)
-        full = tl.min((visible | spare).to(tl.int32)) != 0
-        for n in tl.static_range(len(reach.diagonals)):
-            offset = reach.diagonals[n] >> 2
-            if (n < reach.diagonal_count >> 2) & (least <= offset) & (offset <= most):
-                visible &= walked - own != offset
-        kind = tl.where(full & P.has_full_blocks, FULL, tl.max(visible.to(tl.int32)) * EDGE)
-    tl.store(block_map + row.to(tl.int64) * (2 + 2 * blocks) + 2 + blocks + block, kind)
+@triton.jit
+def panels(call, PANEL: tl.constexpr):
+    """The numbers of rows and of columns."""
+    return (call.queries + PANEL - 1) // PANEL, (call.keys + PANEL - 1) // PANEL
 
 
-@triton.jit(do_not_specialize=["blocks"])
-def list_blocks(block_map, blocks):
-    """One program for each row: fills in the counts and the order from the kinds."""
-    row = block_map + tl.program_id(0).to(tl.int64) * (2 + 2 * blocks)
-    order = row + 2
+@triton.jit
+def line(block_map, at, number, rows, columns):
+    """The address of a line. Column n has the number `rows + n`."""
+    before = tl.minimum(number, rows).to(tl.int64)
+    after = number - before
+    return select(block_map, at).pointer + 2 * (before * (1 + columns) + after * (1 + rows))
+
+
+@triton.jit
+def classify_panels(block_map, call, reach, PROGRAM: tl.constexpr, PANEL: tl.constexpr):
+    """One program for each panel. `reach` is that of a query."""
+    rows, columns = panels(call, PANEL)
+    row, column = tl.program_id(0) // columns % rows, tl.program_id(0) % columns
+    at = unravel(tl.program_id(0) // columns // rows, call.batch)
+    least, most = (column - row - 1) * PANEL + 1, (column - row + 1) * PANEL - 1
+    full, some = False, False
+    if (least <= reach.high) & (most >= reach.low):
+        key = column * PANEL + tl.arange(0, PANEL)[None, :]
+        hides = tl.full((_STRIP, PANEL), 0, tl.int32)
+        shows = tl.full((_STRIP, PANEL), 0, tl.int32)
+        for start in range(row * PANEL, tl.minimum((row + 1) * PANEL, call.queries), _STRIP):
+            query = start + tl.arange(0, _STRIP)[:, None]
+            inside = (query < call.queries) & (key < call.keys)
+            visible = inside & PROGRAM.pair_visible(query, key, at, call)
+            hides |= (visible != inside).to(tl.int32)
+            for n in tl.static_range(len(reach.diagonals)):
+                offset = reach.diagonals[n]
+                if (n < reach.diagonal_count) & (least <= offset) & (offset <= most):
+                    visible &= key - query != offset
+            shows |= visible.to(tl.int32)
+        full, some = tl.max(hides) == 0, tl.max(shows) != 0
+    # A walk needs its mask in a panel that passes the end of the walked axis, and a kernel that
+    # walks diagonals has no loop for full blocks.
+    full &= reach.diagonal_count == 0
+    across = tl.where(some, tl.where(full & ((column + 1) * PANEL <= call.keys), FULL, EDGE), 0)
+    down = tl.where(some, tl.where(full & ((row + 1) * PANEL <= call.queries), FULL, EDGE), 0)
+    tl.store(line(block_map, at, row, rows, columns) + 2 + columns + column, across)
+    tl.store(line(block_map, at, rows + column, rows, columns) + 2 + rows + row, down)
+
+
+@triton.jit
+def list_panels(block_map, batch, rows, columns):
+    """One program for each line: fills in the counts and the order from the kinds."""
+    number = tl.program_id(0) % (rows + columns)
+    at = unravel(tl.program_id(0) // (rows + columns), batch)
+    counts = line(block_map, at, number, rows, columns)
+    order, count = counts + 2, tl.where(number < rows, columns, rows)
     fulls, edges = 0, 0
-    for start in range(0, blocks, _CHUNK):
-        block = start + tl.arange(0, _CHUNK)
-        kind = tl.load(order + blocks + block, block < blocks, 0)
+    for start in range(0, count, _CHUNK):
+        panel = start + tl.arange(0, _CHUNK)
+        kind = tl.load(order + count + panel, panel < count, 0)
         full, edge = (kind == FULL).to(tl.int32), (kind == EDGE).to(tl.int32)
-        tl.store(order + fulls + tl.cumsum(full, 0) - 1, block, kind == FULL)
-        tl.store(order + blocks - edges - tl.cumsum(edge, 0), block, kind == EDGE)
+        tl.store(order + fulls + tl.cumsum(full, 0) - 1, panel, kind == FULL)
+        tl.store(order + count - edges - tl.cumsum(edge, 0), panel, kind == EDGE)
         fulls += tl.sum(full)
         edges += tl.sum(edge)
-    tl.store(row, fulls)
-    tl.store(row + 1, edges)
+    tl.store(counts, fulls)
+    tl.store(counts + 1, edges)

@@ -6,6 +6,8 @@ exp(score - maximum), and `acc`, the values summed with those weights. The maxim
 natural units, because a fill of finfo.min times log2(e) would overflow.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -13,6 +15,7 @@ from attn_rewrite.kernels.triton.blocks import (
     LOG2E,
     any_of,
     dot,
+    member_of,
     read,
     read_column,
     read_step,
@@ -22,6 +25,7 @@ from attn_rewrite.kernels.triton.blocks import (
     unravel,
     write,
 )
+from attn_rewrite.kernels.triton.pointwise import fma
 from attn_rewrite.kernels.triton.walk import (
     diagonal,
     edge_block,
@@ -34,57 +38,84 @@ from attn_rewrite.spec import visibility
 STARVED = tl.constexpr(visibility.STARVED)
 
 
+class Rows(NamedTuple):
+    """The queries that a program owns: `start + offset` at the batch position `at`.
+
+    In a packed block each row has its own batch position, so `at` and `flat` hold columns.
+    """
+
+    start: Any
+    offset: Any
+    valid: Any
+    at: Any
+    flat: Any  # the row-major number of `at`
+    leader: Any  # one of the batch positions, which stands for all in K, V and the mask
+
+
 @triton.jit
 def attend(
-    q, k, v, sink, out, statistics, parts,
-    k_descriptor, v_descriptor, reach, block_map, call, P: tl.constexpr,
+    q, k, v, sink, out, block_map, statistics, parts, call,
+    k_descriptor, v_descriptor, sharing, reach, P: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (batch x query blocks, splits). With `parts`, each split saves its state there."""
-    flat, own = owned_queries(call, P)
-    at = unravel(flat, call.batch)
-    start = own * P.own
-    query = start + tl.arange(0, P.own)
-    q = read(select(q, at), start, query < call.queries, P.own, False, P)
-    k, v = select_walked(k, k_descriptor, at), select_walked(v, v_descriptor, at)
-    walk = plan_walk(own, reach, block_map, at, call, P)
+    """Grid: (blocks of rows, splits). With `parts`, each split saves its state there."""
+    rows = _owned_rows(sharing, call, P)
+    q = read(select(q, rows.at), rows.start, rows.offset, rows.valid, False, P)
+    k, v = select_walked(k, k_descriptor, rows.leader), select_walked(v, v_descriptor, rows.leader)
+    walk = plan_walk(rows.start // P.own, reach, block_map, rows.leader, call, P)
     split = 0 if parts is None else tl.program_id(1)
     splits = 1 if parts is None else tl.num_programs(1)
 
     state = _empty_state(P)
     if P.sparse:
-        for n in range(reach.diagonal_count >> 2):
-            state = _add_diagonal(state, q, k, v, start, diagonal(reach, n), walk, at, call, P)
+        for n in range(reach.diagonal_count):
+            state = _add_diagonal(state, q, k, v, rows, diagonal(reach, n), walk, call, P)
     if P.has_full_blocks:
         for n in range(walk.fulls * split // splits, walk.fulls * (split + 1) // splits):
-            state = _add_block(state, q, k, v, query, full_block(walk, n, P), at, call, True, P)
+            state = _add_block(state, q, k, v, rows, full_block(walk, n, P), call, True, P)
     for n in range(walk.edges * split // splits, walk.edges * (split + 1) // splits):
-        state = _add_block(state, q, k, v, query, edge_block(walk, n, P), at, call, False, P)
+        state = _add_block(state, q, k, v, rows, edge_block(walk, n, P), call, False, P)
 
     if parts is None:
-        _conclude(state, q, k, v, sink, out, statistics, flat, start, at, call, P)
+        _conclude(state, q, k, v, sink, out, statistics, rows, call, P)
     else:
         addresses = _part(parts, split, splits, P)
         for n in tl.static_range(3):
             tl.store(addresses[n], state[n])
 
 
-@triton.jit(do_not_specialize=["splits"])
-def combine(q, k, v, sink, out, statistics, parts, splits, call, P: tl.constexpr):
-    """Merges the states that the splits saved. Grid: (batch x query blocks,)."""
-    flat, own = owned_queries(call, P)
-    at = unravel(flat, call.batch)
-    start = own * P.own
+@triton.jit
+def combine(q, k, v, sink, out, statistics, parts, call, splits, sharing, P: tl.constexpr):
+    """Merges the states that the splits saved. Grid: (blocks of rows,)."""
+    rows = _owned_rows(sharing, call, P)
     acc, maximum, total = _empty_state(P)
     for split in range(splits):
         part_acc, part_maximum, part_total = _part(parts, split, splits, P)
         top = tl.load(part_maximum)
         maximum, shift, decay = _raised(maximum, top)
         share = tl.exp2((top - shift) * LOG2E)
-        acc = acc * decay[:, None] + tl.load(part_acc) * share[:, None]
-        total = total * decay + tl.load(part_total) * share
-    q = read(select(q, at), start, start + tl.arange(0, P.own) < call.queries, P.own, False, P)
-    k, v = select(k, at), select(v, at)
-    _conclude((acc, maximum, total), q, k, v, sink, out, statistics, flat, start, at, call, P)
+        acc = fma(tl.load(part_acc), share[:, None], acc * decay[:, None])
+        total = fma(tl.load(part_total), share, total * decay)
+    q = read(select(q, rows.at), rows.start, rows.offset, rows.valid, False, P)
+    k, v = select(k, rows.leader), select(v, rows.leader)
+    _conclude((acc, maximum, total), q, k, v, sink, out, statistics, rows, call, P)
+
+
+@triton.jit
+def _owned_rows(sharing, call, P: tl.constexpr):
+    row = tl.arange(0, P.own)
+    if P.packed:
+        blocks = (sharing.members * call.queries + P.own - 1) // P.own
+        which = unravel(tl.program_id(0) // blocks, sharing.groups)
+        row += tl.program_id(0) % blocks * P.own
+        zero, member = tl.full((), 0, tl.int32), row // call.queries
+        # Spare rows repeat the last member, so that their batch positions exist.
+        at, flat = member_of(which, tl.minimum(member, sharing.members - 1)[:, None], sharing, call)
+        leader, _ = member_of(which, zero, sharing, call)
+        return Rows(zero, row % call.queries, member < sharing.members, at, flat, leader)
+    else:
+        flat, own = owned_queries(call, P)
+        at = unravel(flat, call.batch)
+        return Rows(own * P.own, row, own * P.own + row < call.queries, at, flat.to(tl.int64), at)
 
 
 @triton.jit
@@ -119,14 +150,14 @@ def _raised(maximum, top):
 
 
 @triton.jit
-def _add_block(state, q, k, v, query, block, at, call, FULL: tl.constexpr, P: tl.constexpr):
+def _add_block(state, q, k, v, rows, block, call, FULL: tl.constexpr, P: tl.constexpr):
     acc, maximum, total = state
-    start = block * P.step
-    query, key = query[:, None], start + tl.arange(0, P.step)[None, :]
+    start, at = block * P.step, rows.at
+    query, key = (rows.start + rows.offset)[:, None], start + tl.arange(0, P.step)[None, :]
     raw = dot(q, tl.trans(read_step(k, start, call.keys, FULL, False, P)), None, P)
     if FULL and P.folds_scale:  # max(c * raw) = c * max(raw), as c > 0
         maximum, shift, decay = _raised(maximum, tl.max(raw, 1) * P.program.scale)
-        p = tl.exp2(raw * (LOG2E * P.program.scale) - (shift * LOG2E)[:, None])
+        p = tl.exp2(fma(raw, LOG2E * P.program.scale, (shift * -LOG2E)[:, None]))
     else:
         if FULL:
             score = P.program.interior(raw, query, key, at, call)
@@ -135,7 +166,7 @@ def _add_block(state, q, k, v, query, block, at, call, FULL: tl.constexpr, P: tl
             score = tl.where(key < call.keys, score, float("-inf"))
         maximum, shift, decay = _raised(maximum, tl.max(score, 1))
         p = tl.exp2((score - shift[:, None]) * LOG2E)
-    total = total * decay + tl.sum(p, 1)
+    total = fma(total, decay, tl.sum(p, 1))
     if P.program.weighted:  # it is linear, so it may come before the division by the total
         p = P.program.weight(p, query, key, at, call)
         if not FULL:
@@ -145,30 +176,29 @@ def _add_block(state, q, k, v, query, block, at, call, FULL: tl.constexpr, P: tl
 
 
 @triton.jit
-def _add_diagonal(state, q, k, v, start, offset, walk, at, call, P: tl.constexpr):
+def _add_diagonal(state, q, k, v, rows, offset, walk, call, P: tl.constexpr):
     """Query i meets key i + offset alone, so the keys and values are one shifted slab each."""
     acc, maximum, total = state
-    if (start + offset > -P.own) & (start + offset < call.keys):
-        query = start + tl.arange(0, P.own)
-        key = query + offset
-        valid = (query < call.queries) & off_the_walk(walk, key, call.keys, P)
-        raw = row_dots(q, read(k, start + offset, valid, P.own, False, P))
+    start, at = rows.start + offset, rows.at
+    if (start > -P.own) & (start < call.keys):
+        query, key = rows.start + rows.offset, start + rows.offset
+        valid = rows.valid & off_the_walk(walk, key, call.keys, P)
+        raw = row_dots(q, read(k, start, rows.offset, valid, False, P))
         score = P.program.score(raw, query[:, None], key[:, None], at, call)
         score = tl.where(valid, tl.reshape(score, (P.own,)), float("-inf"))
         maximum, shift, decay = _raised(maximum, score)
         p = tl.exp2((score - shift) * LOG2E)
         total = total * decay + p
         weight = P.program.weight(p[:, None], query[:, None], key[:, None], at, call)
-        values = read(v, start + offset, valid, P.own, True, P).to(tl.float32)
-        acc = acc * decay[:, None] + tl.where(valid[:, None], weight, 0.0) * values
+        values = read(v, start, rows.offset, valid, True, P).to(tl.float32)
+        acc = fma(values, tl.where(valid[:, None], weight, 0.0), acc * decay[:, None])
     return acc, maximum, total
 
 
 @triton.jit
-def _conclude(state, q, k, v, sink, out, statistics, flat, start, at, call, P: tl.constexpr):
+def _conclude(state, q, k, v, sink, out, statistics, rows, call, P: tl.constexpr):
     """Redo starved rows, add the sink, normalise, and store."""
-    query = start + tl.arange(0, P.own)
-    valid = query < call.queries
+    query, valid, at = rows.start + rows.offset, rows.valid, rows.at
     if sink is not None:
         logit = read_column(sink, at, query, valid)
     if P.program.finite_fill:
@@ -176,7 +206,7 @@ def _conclude(state, q, k, v, sink, out, statistics, flat, start, at, call, P: t
         if any_of(valid & ~(top > STARVED)):
             state = _empty_state(P)
             for block in range((call.keys + P.step - 1) // P.step):
-                state = _add_block(state, q, k, v, query, block, at, call, False, P)
+                state = _add_block(state, q, k, v, rows, block, call, False, P)
     acc, maximum, total = state
 
     if sink is not None:
@@ -191,10 +221,10 @@ def _conclude(state, q, k, v, sink, out, statistics, flat, start, at, call, P: t
         if any_of(undefined):
             acc = tl.where(undefined[:, None], _weight_of_nan(query, at, call, P)[:, None], acc)
 
-    write(select(out, at), start, valid, acc, P.value_width, P)
-    row = statistics + flat.to(tl.int64) * call.queries + query
-    tl.store(row, maximum, valid)
-    tl.store(row + call.rows, total, valid)
+    write(select(out, at), rows.start, rows.offset, valid, acc, P.value_width, P)
+    row = statistics + rows.flat * call.queries + query[:, None]
+    tl.store(row, maximum[:, None], valid[:, None])
+    tl.store(row + call.rows, total[:, None], valid[:, None])
 
 
 @triton.jit

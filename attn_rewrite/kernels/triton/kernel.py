@@ -1,5 +1,6 @@
 """The Triton kernel as the registry knows it. Triton is imported only when it runs."""
 
+import math
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -11,6 +12,7 @@ from torch import Tensor
 from attn_rewrite.kernels.kernel import Kernel, Speed
 from attn_rewrite.kernels.problem import Gradients, Problem, size_of
 from attn_rewrite.kernels.schedule.band import band_of
+from attn_rewrite.kernels.triton import division, prepass, tiles
 from attn_rewrite.spec.expr import dtype_name
 
 MAX_WIDTH = 256
@@ -52,7 +54,12 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     if grad_out is None:
         return 0
     row_terms = 4 * 4 * problem.q.shape[:-1].numel()
-    return row_terms + (size_of(grad_out) if grad_out.stride(-1) != 1 else 0)
+    # Sums are kept in float32: of each operand's gradient, and of dK and dV for each group.
+    sums = sum(x.numel() for n in wanted if (x := problem.operands[n]).dtype != torch.float32)
+    groups = division.backward_sharing(problem, tiles.card_of(problem.q.device)).groups
+    for x in (x for x in (problem.k, problem.v) if x.shape[:-2] != groups):
+        sums += math.prod((*groups, *x.shape[-2:])) + x.numel() * (x.dtype != torch.float32)
+    return row_terms + 4 * sums + (size_of(grad_out) if grad_out.stride(-1) != 1 else 0)
 
 
 def is_sparse(problem: Problem) -> bool:
@@ -72,12 +79,21 @@ def _device_obstacle(device: torch.device) -> str | None:
         return None if interpreted else "Triton runs CPU tensors only under TRITON_INTERPRET=1"
     if device.type != "cuda" or torch.version.hip:
         return "the Triton kernel needs an NVIDIA GPU"
-    # A fake tensor may name a card that this machine lacks. Take that card to be capable.
-    if torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count():
+    if tiles.is_present(device):  # an absent card is taken to be capable
         major, minor = torch.cuda.get_device_capability(device)
         if major < 8:
             return f"the Triton kernel needs sm_80 or newer, and this card is sm_{major}{minor}"
     return None
 
 
-KERNEL = Kernel("triton", obstacle, speed, forward, backward, workspace, is_sparse)
+KERNEL = Kernel(
+    "triton",
+    obstacle,
+    speed,
+    forward,
+    backward,
+    workspace,
+    is_sparse,
+    prepare=prepass.with_block_map,
+    knobs=tiles.knobs,
+)

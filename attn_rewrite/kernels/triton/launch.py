@@ -1,11 +1,11 @@
-"""From a problem to kernel arguments, and launching with tiles that fit.
+"""From a problem to kernel arguments. Whatever follows from shapes alone is worked out once.
 
 Nothing here waits for the device, copies to it, or keeps a tensor, so CUDA graphs can capture it.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,159 +16,181 @@ from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.ages import at_ages
 from attn_rewrite.kernels.schedule.band import band_of
 from attn_rewrite.kernels.schedule.tables import Table
-from attn_rewrite.kernels.triton import blockmap, tabulate, tiles
-from attn_rewrite.kernels.triton.arguments import Call, Operand, Plan, Reach, View, unspecialised
-from attn_rewrite.kernels.triton.descriptors import describe, worth_describing
-from attn_rewrite.kernels.triton.pointwise import INTERPRETED
+from attn_rewrite.kernels.triton import masks, tabulate, tiles
+from attn_rewrite.kernels.triton.arguments import Call, Operand, Plan, Reach, View, known
+from attn_rewrite.kernels.triton.compiled import Launch
+from attn_rewrite.kernels.triton.descriptors import describer, worth_describing
+from attn_rewrite.kernels.triton.division import blocks_in
+from attn_rewrite.kernels.triton.hazards import MiscompiledError
 from attn_rewrite.kernels.triton.program import program_of
 from attn_rewrite.kernels.triton.tiles import Role, Tiles
+from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import QUERY_AXIS
 
-Pair = tuple[Tensor, Tensor]
-Route = tuple[object, object, Reach, View | None]  # two descriptors, the reach, and the block map
+_LONG = 1024
 
-_fitted: dict[tuple[object, ...], Tiles] = {}  # where the first choice did not fit
-
-
-def blocks_in(length: int, block: int) -> int:
-    return -(-length // block)
+# The tiles to use in place of those of a plan that could not be launched
+_replacements: dict[tuple[Plan, torch.device, torch.dtype, torch.dtype], Tiles] = {}
 
 
-def operand(tensor: Tensor) -> Operand:
-    return Operand(tensor, tuple(tensor.shape), tensor.stride())
+class RefittedError(Exception):
+    """A kernel could not start, and has been given other tiles. Its pass must begin again."""
 
 
-class Launcher:
-    """What the launches of one forward or one backward share."""
+class Binder:
+    """Makes tensors `View`s or `Operand`s, laid out as those that it was first given were."""
+
+    def __init__(self, form: Any, *arguments: object) -> None:
+        """`arguments` are for `form.of`."""
+        self._form, self._arguments = form, arguments
+        self._layouts: list[tuple[Any, ...]] | None = None
+
+    def __call__(self, tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+        form = self._form
+        if self._layouts is None:
+            self._layouts = [() if x is None else form.of(x, *self._arguments)[1:] for x in tensors]
+        pairs = zip(tensors, self._layouts, strict=True)
+        return tuple([None if x is None else form(x, *layout) for x, layout in pairs])
+
+
+class Context:
+    """What the kernels of one pass share: the generated functions, and what those read."""
 
     def __init__(
-        self, problem: Problem, wanted: tuple[int, ...] | None, others: Sequence[Tensor]
+        self,
+        spec: Attention,
+        wanted: tuple[int, ...] | None,
+        shape: Sequence[int],
+        sizes: Sequence[int],
+        tensors: Sequence[Tensor],
+        in_vectors: bool,
     ) -> None:
-        """`others` are the tensors besides the problem's that the kernels will address."""
-        q, queries, keys = problem.q, problem.queries, problem.keys
-        tensors = (q, problem.k, problem.v, *problem.operands, *others)
-        wide = any(map(_needs_wide_offsets, tensors))
-        sizes = tuple(problem.sizes)
-        self.problem = problem
-        self.batch = tuple(problem.batch)
-        self.card = tiles.card_of(q.device)
-        self.program = program_of(problem.spec, wanted, wide)
-        self.band = band_of(problem.spec, queries, keys, sizes)
-        rows = math.prod(self.batch) * queries
-        operands = tuple(map(operand, problem.operands))
-        tables = tuple(map(self._new_table, self.program.tables))
-        self.call = Call(self.batch, queries, keys, rows, operands, tables, sizes)
-        if not all(table.by_torch for table in self.program.tables):
-            self.tabulate(None)
-        self.qkv = self.view(q), self.view(problem.k), self.view(problem.v)
-        self.sink = None if problem.sink is None else self.view(problem.sink.unsqueeze(-1))
+        """`shape` is that of the scores. `tensors` are all that the kernels will address."""
+        *batch, queries, keys = shape
+        self.batch, self.queries, self.keys = tuple(batch), queries, keys
+        self.device, self.sizes = tensors[0].device, tuple(sizes)
+        self.program = program_of(spec, wanted, any(map(_needs_wide_offsets, tensors)))
+        mask = masks.mask_of(spec) if masks.is_mapped(spec) else spec  # as the pre-pass saw it
+        self.band = band_of(mask, queries, keys, self.sizes)
+        # Round lengths make edge blocks cheaper, which repays a compilation only if they are long.
+        is_round = min(queries, keys) >= _LONG and math.gcd(queries, keys) % tiles.SMALLEST == 0
+        lengths = (known(n, tiles.SMALLEST) if is_round else n for n in (queries, keys))
+        self._extent: Any = self.batch, *lengths, math.prod(batch) * queries, self.sizes
+        self._operands, self._tables = (Binder(Operand, in_vectors) for _ in range(2))
+        self._fill = None if all(x.by_torch for x in self.program.tables) else self.tabulation()
 
-    def run(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
-        if INTERPRETED:
-            with warnings.catch_warnings():  # NumPy warns of every infinity
-                warnings.simplefilter("ignore")
-                kernel.run(*args, grid=grid, warmup=False)
-        else:
-            with torch.cuda.device(self.problem.q.device):
-                kernel.run(*args, grid=grid, warmup=False, **options)
+    def call(self, operands: Sequence[Tensor]) -> Call:
+        """With its tables filled."""
+        wanted = self.program.tables
+        tables = self._tables([*map(self._new_table, wanted)]) if wanted else ()
+        call = Call(self._operands(operands) if operands else (), tables, *self._extent)
+        if self._fill:
+            self._fill(None, call)
+        return call
 
-    def run_planned(self, kernel: Any, grid: tuple[int, ...], plan: Plan, *args: object) -> None:
-        """Run a kernel whose last parameters are `call` and `P`."""
-        options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": plan.registers}
-        self.run(kernel, grid, *args, self.call, plan, **options)
+    def tabulation(self) -> Launch:
+        numbered = enumerate(self.batch, QUERY_AXIS - len(self.batch))
+        batch = tuple(n if axis in self.program.table_axes else 1 for axis, n in numbered)
+        chunks = blocks_in(self.queries + self.keys, tabulate.CHUNK.value)
+        return Launch(tabulate.tabulate, (math.prod(batch) * chunks,), batch, chunks, self.program)
 
-    def view(self, tensor: Tensor) -> View:
-        groups = [whole // part for whole, part in zip(self.batch, tensor.shape[:-2], strict=True)]
-        return View(tensor, tensor.stride(), tuple(groups))
-
-    def fit(self, role: Role, walked: Pair, launch: Callable[[Plan, Route], None]) -> None:
-        """Call `launch` with smaller tiles until they fit. The kernel steps through `walked`."""
-        problem, program, sparse = self.problem, self.program, bool(self.band.diagonals)
-        q, v = problem.q, problem.v
-        shape = max(q.itemsize, v.itemsize), max(q.shape[-1], v.shape[-1])
-        owned = problem.keys if role == "dkv" else problem.queries
-        uses_tma = self.card.family == "sm_90" and not sparse and worth_describing(walked, owned)
-        lean = uses_tma and program.scale > 0 and not (program.weighted or program.uses_block_map)
-        first = tiles.choose(self.card, role, *shape, owned, sparse=sparse, lean=lean)
-        key = program, self.card, role, shape, first
-        chosen = _fitted.get(key, first)
-        while True:
-            plan = self._plan(role, chosen, uses_tma)
-            try:
-                return launch(plan, self._route(plan, walked))
-            except OutOfResources:  # raised before the kernel starts
-                if (smaller := chosen.smaller()) is None:
-                    raise
-                _fitted[key] = chosen = smaller
-
-    def _route(self, plan: Plan, walked: Pair) -> Route:
-        """Runs the pre-pass, if the mask is stored."""
-        band = self.band
-        sign = 1 if plan.owns_keys else -1  # query = key + age
+    def reach(self, owns_keys: bool) -> Reach:
+        band, sign = self.band, 1 if owns_keys else -1  # query = key + age
         low, high = (band.youngest, band.oldest)[::sign]
-        offsets = [unspecialised(sign * age) for age in band.diagonals]
-        padding = [unspecialised(0)] * (-len(offsets) % 16)
-        numbers = unspecialised(sign * low), unspecialised(sign * high), unspecialised(len(offsets))
-        reach = Reach(*numbers, (*offsets, *padding))
-        first, second = (describe(x, plan.step) if plan.uses_tma else None for x in walked)
-        return (
-            first,
-            second,
-            reach,
-            self._block_map(plan, reach) if self.program.uses_block_map else None,
-        )
+        offsets = [sign * age for age in band.diagonals]
+        return Reach(sign * low, sign * high, len(offsets), (*offsets, *[0] * (-len(offsets) % 16)))
 
-    def _plan(self, role: Role, chosen: Tiles, uses_tma: bool) -> Plan:
-        q, v, program = self.problem.q, self.problem.v, self.program
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        sparse = bool(self.band.diagonals)
-        return Plan(
+    def _new_table(self, table: Table) -> Tensor:
+        if table.by_torch:
+            ages = torch.arange(1 - self.keys, self.queries, dtype=torch.int32, device=self.device)
+            return at_ages(table.expr, ages, self.sizes)
+        shape = table.shape(self.batch, self.queries, self.keys)
+        return torch.empty(shape, dtype=table.expr.dtype, device=self.device)
+
+
+class Walker:
+    """One of the kernels that own a block of one axis and walk the other, with its tiles."""
+
+    def __init__(
+        self,
+        context: Context,
+        problem: Problem,
+        role: Role,
+        walked: tuple[Tensor, Tensor],
+        packed_rows: int | None = None,
+    ) -> None:
+        """The kernel steps through matrices laid out as `walked` are."""
+        q, v, program = problem.q, problem.v, context.program
+        card, sparse = tiles.card_of(q.device), bool(context.band.diagonals)
+        owned = packed_rows or (problem.keys if role == "dkv" else problem.queries)
+        uses_tma = card.has_tma and not (sparse or packed_rows) and worth_describing(walked, owned)
+        self.tiles = tiles.choose(card, role, problem, owned, sparse=sparse, uses_tma=uses_tma)
+        self.plan = Plan(
             program,
             owns_keys=role == "dkv",
-            **chosen._asdict(),
+            **self.tiles._asdict(),
             width=q.shape[-1],
             value_width=v.shape[-1],
             padded_width=tiles.padded(q.shape[-1]),
             padded_value_width=tiles.padded(v.shape[-1]),
-            precision="tf32" if tf32 or q.itemsize == v.itemsize == 2 else "tf32x3",
+            panel=tiles.panel(problem.spec),
+            precision="tf32" if q.itemsize == v.itemsize == 2 or allows_tf32() else "tf32x3",
             # Rounding maximum * log2(e) costs an ulp of the score, which float32 would notice.
             folds_scale=program.scale > 0 and q.itemsize == 2,
-            has_full_blocks=not sparse and (self.band.has_full_blocks or program.uses_block_map),
+            has_full_blocks=not sparse and (context.band.has_full_blocks or program.uses_block_map),
             sparse=sparse,
+            packed=packed_rows is not None,
             uses_tma=uses_tma,
         )
+        self._setting = q.device, q.dtype, v.dtype
+        while other := _replacements.get((self.plan, *self._setting)):
+            self.tiles, self.plan = other, replace(self.plan, **other._asdict())
+        self.blocks = blocks_in(owned, self.plan.own)
+        self._views = Binder(View, context.batch)
+        self._reach = context.reach(self.plan.owns_keys)
+        self._describers = [describer(x, self.plan.step) for x in walked if uses_tma]
 
-    def tabulate(self, buffers: tuple[Operand, ...] | None) -> None:
-        call, batch = self.call, self._batch_along(self.program.table_axes)
-        chunks = blocks_in(call.queries + call.keys, tabulate.CHUNK.value)
-        grid = (math.prod(batch) * chunks,)
-        self.run(tabulate.tabulate, grid, buffers, batch, chunks, call, self.program)
+    def bind(self, kernel: Any, grid: tuple[int, ...], *fixed: object) -> "Walker":
+        """`kernel` takes views, the block map, the other arguments of a call, and two descriptors.
 
-    def _new_table(self, table: Table) -> Operand:
-        problem = self.problem
-        q, queries, keys = problem.q, problem.queries, problem.keys
-        if table.by_torch:
-            ages = torch.arange(1 - keys, queries, dtype=torch.int32, device=q.device)
-            return operand(at_ages(table.expr, ages, problem.sizes))
-        return operand(q.new_empty(table.shape(self.batch, queries, keys), dtype=table.expr.dtype))
+        After those come the `fixed` ones, the reach and the plan.
+        """
+        self._launch = _planned(kernel, grid, self.plan, *fixed, self._reach)
+        return self
 
-    def _batch_along(self, axes: tuple[int, ...]) -> tuple[int, ...]:
-        """The batch's shape, with 1 along every other axis."""
-        numbered = enumerate(self.batch, QUERY_AXIS - len(self.batch))
-        return tuple(n if axis in axes else 1 for axis, n in numbered)
+    def follower(self, kernel: Any, grid: tuple[int, ...], *fixed: object) -> Launch:
+        """Another kernel over the same blocks, with no descriptors."""
+        return _planned(kernel, grid, replace(self.plan, uses_tma=False), *fixed)
 
-    def _block_map(self, plan: Plan, reach: Reach) -> View:
-        call, batch = self.call, self._batch_along(self.program.mask_axes)
-        owned, walked = (call.keys, call.queries) if plan.owns_keys else (call.queries, call.keys)
-        owners, blocks = blocks_in(owned, plan.own), blocks_in(walked, plan.step)
-        table = self.problem.q.new_empty((*batch, owners, 2 + 2 * blocks), dtype=torch.int32)
-        rows = math.prod(batch) * owners
-        arguments = table, batch, owners, blocks, reach, call, plan
-        self.run(blockmap.classify_blocks, (rows * blocks,), *arguments)
-        self.run(blockmap.list_blocks, (rows,), table, blocks)
-        return self.view(table)
+    def __call__(
+        self,
+        problem: Problem,
+        walked: tuple[Tensor, Tensor],
+        matrices: Sequence[Tensor | None],
+        *others: object,
+    ) -> None:
+        block_map = problem.operands[-1] if self.plan.program.uses_block_map else None
+        descriptors = [f(x) for f, x in zip(self._describers, walked, strict=False)] or (None, None)
+        try:
+            self._launch(*self._views((*matrices, block_map)), *others, *descriptors)
+        except (OutOfResources, MiscompiledError) as error:
+            fits = isinstance(error, MiscompiledError)
+            if (other := self.tiles.without_wgmma() if fits else self.tiles.smaller()) is None:
+                raise
+            _replacements[(self.plan, *self._setting)] = other
+            raise RefittedError from error
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _planned(kernel: Any, grid: tuple[int, ...], plan: Plan, *fixed: object) -> Launch:
+    options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": plan.registers}
+    return Launch(kernel, grid, *fixed, plan, **options)
 
 
 def _needs_wide_offsets(tensor: Tensor) -> bool:
     """Whether an offset into `tensor`, or into its contiguous gradient, may pass 31 bits."""
-    return max(tensor.untyped_storage().nbytes() // tensor.itemsize, tensor.numel()) >= 2**31
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return max(last + 1, tensor.numel()) >= 2**31

@@ -45,6 +45,14 @@ def narrowed(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def fma(a, b, c):
+    """`a * b + c` in one instruction, which the compiler is not allowed to choose for itself."""
+    a, b = tl.broadcast(a, tl.cast(b, a.dtype))
+    a, c = tl.broadcast(a, tl.cast(c, a.dtype))
+    return tl.fma(a, tl.broadcast(b, a)[0], c)
+
+
+@triton.jit
 def divide(a, b):
     """Correctly rounded, which float32's `/` is not."""
     if a.dtype == tl.float32:
@@ -64,9 +72,9 @@ def tanh(x):
     """Within 1e-6 of the result, in half of libdevice's instructions. The hardware's is 5e-4."""
     if x.dtype == tl.float32:
         s = x * x
-        near = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315)))  # Taylor's series
+        near = fma(x * s, fma(s, fma(s, -17 / 315, 2 / 15), -1 / 3), x)  # Taylor's series
         below = tl.exp2(x * 2.8853900817779268) + 1  # exp(2x) + 1
-        far = 1 + libdevice.fast_dividef(tl.full((), -2, tl.float32), below)
+        far = fma(libdevice.fast_dividef(tl.full((), 1, tl.float32), below), -2.0, 1.0)
         return tl.where(s < 0.0625, near, far)
     else:
         return libdevice.tanh(x)

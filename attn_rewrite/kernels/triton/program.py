@@ -39,7 +39,6 @@ class Program:
         self.weighted, self.overwrites = facts.weighted, facts.overwrites
         self.uses_block_map = visibility.by_pair is not TRUE
         self.padded = visibility.by_key is not TRUE and not self.uses_block_map
-        self.mask_axes = tuple(sorted(facts.visible.axes))
         self.scatters = bool(wanted)
 
         module = Module("tl.int64" if wide else "tl.int32", wanted or ())

@@ -9,8 +9,8 @@ from attn_rewrite.kernels.triton.blocks import unravel
 CHUNK = tl.constexpr(512)
 
 
-@triton.jit(do_not_specialize=["chunks"])
-def tabulate(buffers, table_batch, chunks, call, PROGRAM: tl.constexpr):
+@triton.jit
+def tabulate(buffers, call, table_batch, chunks, PROGRAM: tl.constexpr):
     """Fill the tables or, given `buffers`, drain their gradients into those of the operands."""
     at = unravel(tl.program_id(0) // chunks, table_batch)
     position = tl.program_id(0) % chunks * CHUNK + tl.arange(0, CHUNK)[None, :]

@@ -5,9 +5,15 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.schedule.derived import derived
+from attn_rewrite.spec.attention import Attention
+from attn_rewrite.spec.expr import TRUE
+
 Role = Literal["forward", "dq", "dkv"]
 ROLES: tuple[Role, ...] = ("forward", "dq", "dkv")
 SMALLEST = 16  # of any side of a tensor-core product
+FEW = SMALLEST  # so many positions fit one block, whatever the tiles
 
 
 class Tiles(NamedTuple):
@@ -19,6 +25,9 @@ class Tiles(NamedTuple):
     warps: int
     registers: int | None = None  # a cap for each thread, which lets two programs share a processor
 
+    def __str__(self) -> str:
+        return ",".join(str(n) for n in self if n is not None)
+
     def smaller(self) -> "Tiles | None":
         """The next to try when these need more shared memory than the card has."""
         if self.stages > 2:
@@ -29,10 +38,18 @@ class Tiles(NamedTuple):
             return Tiles(self.own // 2, self.step, self.stages, 4)
         return self._replace(stages=1) if self.stages > 1 else None
 
+    def without_wgmma(self) -> "Tiles | None":
+        """The next to try when these were miscompiled. Hopper's own product takes 64 rows."""
+        return Tiles(32, min(self.step, 64), self.stages, 4) if self.own >= 64 else None
+
 
 class Card(NamedTuple):
     family: str  # a key of TABLE
     processors: int
+
+    @property
+    def has_tma(self) -> bool:
+        return self.family in ("sm_90", "sm_100")
 
 
 def _row(*tiles: tuple[int, int, int, int]) -> dict[Role, Tiles]:
@@ -65,9 +82,33 @@ TABLE: dict[str, dict[tuple[int, int], dict[Role, Tiles]]] = {
         (4, 128): _row((32, 16, 2, 4), (32, 16, 2, 4), (32, 16, 2, 8)),
         (4, 256): _row((16, 16, 2, 4), (16, 16, 1, 4), (16, 16, 1, 4)),
     },
+    "sm_89": {  # as much shared memory, spent on longer steps
+        (2, 64): _row((128, 64, 3, 4), (128, 32, 3, 4), (64, 64, 3, 4)),
+        (2, 128): _row((128, 64, 2, 8), (64, 64, 2, 4), (64, 32, 3, 4)),
+        (2, 256): _row((64, 32, 2, 8), (32, 32, 2, 4), (32, 32, 2, 8)),
+        (4, 64): _row((64, 32, 2, 4), (64, 16, 2, 4), (64, 16, 2, 4)),
+        (4, 128): _row((32, 16, 2, 4), (32, 16, 2, 4), (32, 16, 2, 8)),
+        (4, 256): _row((16, 16, 2, 4), (16, 16, 1, 4), (16, 16, 1, 4)),
+    },
+    "sm_100": {  # products accumulate in tensor memory, of which a program has 512 columns
+        (2, 64): _row((128, 128, 3, 4), (128, 64, 3, 4), (128, 64, 3, 4)),
+        (2, 128): _row((128, 64, 3, 8), (128, 64, 2, 8), (128, 32, 3, 8)),
+        (2, 256): _row((128, 32, 2, 8), (64, 32, 2, 8), (32, 32, 2, 8)),
+        (4, 64): _row((128, 32, 2, 8), (64, 32, 2, 4), (64, 16, 2, 4)),
+        (4, 128): _row((32, 32, 2, 4), (32, 32, 2, 8), (32, 16, 2, 8)),
+        (4, 256): _row((32, 16, 2, 8), (16, 16, 2, 4), (16, 16, 2, 8)),
+    },
+    "sm_120": {  # 99 KB again, in two stages
+        (2, 64): _row((128, 64, 2, 4), (64, 64, 2, 4), (64, 64, 2, 4)),
+        (2, 128): _row((128, 64, 2, 8), (64, 32, 2, 4), (64, 32, 2, 4)),
+        (2, 256): _row((64, 32, 2, 8), (32, 32, 2, 4), (32, 32, 2, 8)),
+        (4, 64): _row((64, 16, 2, 4), (64, 16, 2, 4), (64, 16, 2, 4)),
+        (4, 128): _row((32, 16, 2, 4), (32, 16, 2, 4), (32, 16, 2, 8)),
+        (4, 256): _row((16, 16, 2, 4), (16, 16, 1, 4), (16, 16, 1, 4)),
+    },
 }
-# For kernels with registers to spare: descriptors hold their addresses, and their full blocks do
-# nothing to a score but scale it. (widest head, role) -> tiles
+# For Hopper kernels with registers to spare: descriptors hold their addresses, and their full
+# blocks do nothing to a score but scale it. (widest head, role) -> tiles
 LEAN: dict[tuple[int, Role], Tiles] = {
     (64, "forward"): Tiles(128, 64, 3, 8, registers=128),
     (128, "forward"): Tiles(128, 128, 3, 8),
@@ -79,9 +120,21 @@ LEAN: dict[tuple[int, Role], Tiles] = {
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card("sm_90", 1)  # the interpreter runs one program at a time
+    if not is_present(device):
+        return Card("sm_90", 132)  # memory is being predicted for a card elsewhere
     card = torch.cuda.get_device_properties(device)
-    family = f"sm_{card.major}{card.minor}"
-    return Card(family if family in TABLE else "sm_86", card.multi_processor_count)
+    kin = f"sm_{card.major}{card.minor}", {10: "sm_100", 12: "sm_120"}.get(card.major, "sm_86")
+    return Card(next(family for family in kin if family in TABLE), card.multi_processor_count)
+
+
+def is_present(device: torch.device) -> bool:
+    """A fake tensor may name a card that this machine lacks."""
+    return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
+
+
+def panel(spec: Attention) -> int:
+    """The side of the squares in a block map. A narrow band is worth following more closely."""
+    return 64 if spec.diagonals else 128
 
 
 def padded(width: int) -> int:
@@ -89,16 +142,45 @@ def padded(width: int) -> int:
 
 
 def choose(
-    card: Card, role: Role, itemsize: int, width: int, owned: int, *, sparse: bool, lean: bool
+    card: Card, role: Role, problem: Problem, owned: int, *, sparse: bool, uses_tma: bool
 ) -> Tiles:
     """The first tiles to try, where the axis that programs own has length `owned`."""
-    width = max(64, padded(width))
-    tiles = TABLE[card.family][itemsize, width][role]
-    if lean:
+    q, v, spec, facts = problem.q, problem.v, problem.spec, derived(problem.spec)
+    width, mapped = (
+        max(64, padded(max(q.shape[-1], v.shape[-1]))),
+        spec.visibility.by_pair is not TRUE,
+    )
+    tiles = TABLE[card.family][max(q.itemsize, v.itemsize), width][role]
+    if card.family == "sm_90" and uses_tma and facts.scale > 0 and not (facts.weighted or mapped):
         tiles = LEAN.get((width, role), tiles)
     if sparse:  # the band is narrow, and each diagonal holds two slabs in registers
         tiles = Tiles(min(tiles.own, 4096 // width), min(tiles.step, 32), min(tiles.stages, 2), 4)
-    for own in SMALLEST, 64:
-        if owned <= own < tiles.own:
-            return Tiles(own, tiles.step, tiles.stages, 4)
+    for start in range(0, len(spec.tuning), 5):
+        number, own, step, stages, warps = spec.tuning[start : start + 5]
+        tiles = Tiles(own, step, stages, warps) if ROLES[number] == role else tiles
+    if mapped:
+        tiles = tiles._replace(own=min(tiles.own, panel(spec)), step=min(tiles.step, panel(spec)))
+    # Each size of block is another compilation, and a stored mask already doubles those.
+    if owned <= FEW and (role == "forward" or not mapped):
+        return Tiles(FEW, min(tiles.step, 64), tiles.stages, 4)
+    if role == "forward" and problem.queries <= FEW and tiles.own > 64:  # the rows are packed
+        return Tiles(64, tiles.step, tiles.stages, 4)
     return tiles
+
+
+def knobs(problem: Problem, trains: bool) -> list[list[tuple[int, ...]]]:
+    """For each role, the tiles next to the table's, after the role's number."""
+    q, v = problem.q, problem.v
+    width = max(64, padded(max(q.shape[-1], v.shape[-1])))
+    shipped = TABLE[card_of(q.device).family][max(q.itemsize, v.itemsize), width]
+    found: list[list[tuple[int, ...]]] = []
+    for number, role in enumerate(ROLES if trains else ROLES[:1]):
+        own, step, stages, warps, _ = shipped[role]
+        near = [(own, 2 * step, 2, warps), (own, step // 2, stages + 1, warps)]
+        near += [
+            (2 * own, step, stages, 8),
+            (own // 2, step, stages, 4),
+            (own, step, stages, 12 - warps),
+        ]
+        found.append([(number, *x) for x in near if SMALLEST <= min(x[:2]) <= max(x[:2]) <= 128])
+    return found

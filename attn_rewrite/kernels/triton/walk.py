@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Which blocks a program visits.
 
 A program owns one block of queries (or of keys) and walks blocks of the other axis. In a *full*
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from attn_rewrite.kernels.triton.arguments import Pointer
-from attn_rewrite.kernels.triton.blocks import select
+from attn_rewrite.kernels.triton.blockmap import line, panels
 
 _SCAN = tl.constexpr(512)  # keys of a padding mask read at once
 
@@ -27,12 +27,12 @@ class Span(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """One row of a block map. See `blockmap` for the layout."""
+    """One line of a block map, whose layout is in `blockmap`. The first two count blocks."""
 
     fulls: int
     edges: int
     order: Pointer
-    blocks: int
+    panels: int
 
 
 @triton.jit
@@ -41,13 +41,20 @@ def plan_walk(own, reach, block_map, at, call, P: tl.constexpr):
     owned = call.keys if P.owns_keys else call.queries
     length = call.queries if P.owns_keys else call.keys
     if P.program.uses_block_map:
-        rows = select(block_map, at)
-        row = rows.pointer + tl.cast(own, tl.int64) * rows.row_stride
-        return Listing(tl.load(row), tl.load(row + 1), row + 2, (length + P.step - 1) // P.step)
+        STEPS: tl.constexpr = P.panel // P.step
+        rows, columns = panels(call, P.panel)
+        number = own * P.own // P.panel + (rows if P.owns_keys else 0)
+        count = rows if P.owns_keys else columns
+        counts = line(block_map, at, number, rows, columns)
+        # The last panel's blocks may end early. It is then the last edge, unless it is skipped.
+        spare = count * STEPS - (length + P.step - 1) // P.step
+        spare = tl.where(tl.load(counts + 1 + 2 * count) != 0, spare, 0)
+        fulls, edges = tl.load(counts) * STEPS, tl.load(counts + 1) * STEPS - spare
+        return Listing(fulls, edges, counts + 2, count)
     else:
         start = own * P.own
         last = tl.minimum(start + P.own, owned) - 1
-        low, high = reach.low >> 2, reach.high >> 2
+        low, high = reach.low, reach.high
         # Some owned position reaches each of begin..end, and all reach full_begin..full_end.
         begin, end = tl.maximum(start + low, 0), tl.minimum(last + high + 1, length)
         full_begin, full_end = tl.maximum(last + low, 0), tl.minimum(start + high + 1, length)
@@ -82,13 +89,19 @@ def _visible_keys(begin, end, at, call, CHUNK: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def full_block(walk, n, P: tl.constexpr):
-    return tl.load(walk.order + n) if P.program.uses_block_map else walk.first_full + n
+    if P.program.uses_block_map:
+        STEPS: tl.constexpr = P.panel // P.step
+        return tl.load(walk.order + n // STEPS) * STEPS + n % STEPS
+    else:
+        return walk.first_full + n
 
 
 @triton.jit
 def edge_block(walk, n, P: tl.constexpr):
     if P.program.uses_block_map:
-        return tl.load(walk.order + (walk.blocks - 1 - n), n < walk.edges, 0)
+        STEPS: tl.constexpr = P.panel // P.step
+        panel = tl.load(walk.order + (walk.panels - 1 - n // STEPS), n < walk.edges, 0)
+        return panel * STEPS + n % STEPS
     else:
         return walk.first + n + tl.where(walk.first + n < walk.first_full, 0, walk.fulls)
 
@@ -97,7 +110,7 @@ def edge_block(walk, n, P: tl.constexpr):
 def is_walked(walk, block, valid, P: tl.constexpr):
     """Meaningful where `valid`, which must mean that the block exists."""
     if P.program.uses_block_map:
-        return tl.load(walk.order + walk.blocks + block, valid, 0) != 0
+        return tl.load(walk.order + walk.panels + block // (P.panel // P.step), valid, 0) != 0
     else:
         return (walk.first <= block) & (block < walk.first + walk.fulls + walk.edges)
 
@@ -108,7 +121,7 @@ def diagonal(reach, n):
     offset = reach.diagonals[0]
     for each in tl.static_range(1, len(reach.diagonals)):
         offset = tl.where(n == each, reach.diagonals[each], offset)
-    return offset >> 2
+    return offset
 
 
 @triton.jit
