@@ -1,0 +1,1 @@
+"""Tensors that are computed when they are read."""

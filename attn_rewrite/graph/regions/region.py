@@ -1,0 +1,239 @@
+"""The nodes behind one result, as a program that runs in blocks."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from attn_rewrite.graph import nodes
+from attn_rewrite.graph.effects import Effects, storages
+from attn_rewrite.graph.match import elements
+from attn_rewrite.graph.match.contraction import einsum_of
+from attn_rewrite.graph.match.softmax import softmax
+from attn_rewrite.graph.nodes import name, reach
+from attn_rewrite.graph.regions.pairs import Pairs
+from attn_rewrite.graph.regions.rules import Rule, fake_of, shape_of
+from attn_rewrite.graph.site import RefusedError, Region
+from attn_rewrite.graph.splice import attached
+from attn_rewrite.internals import symbolics, trees
+from attn_rewrite.kernels.chunked.plan import plan_for
+from attn_rewrite.kernels.chunked.program import Program, Step
+from attn_rewrite.spec.expr import dtype_name
+
+NEAR = 8  # steps on small tensors that a region may take in, between two pairwise ones
+
+
+def region(ends: Sequence[Node], pairs: Pairs, effects: Effects, deferred: bool = False) -> Region:
+    """The region whose result is the first of `ends`. It holds the others too."""
+    output = ends[0]
+    if output in effects.differentiated_twice:
+        raise RefusedError("second-derivative", "the graph differentiates its gradient again")
+    is_view = any(storages(output) & storages(x) for x in output.all_input_nodes)
+    if nodes.changes_in_place(output) or (is_view and effects.is_overwritten(output, output)):
+        reason = f"{nodes.described(output)} writes, or shows memory that is written later"
+        raise RefusedError("not-row-wise", reason)
+    builder = _Builder(output, pairs, effects)
+    # Statistics of rows, such as their sums, would each cost another pass over the scores.
+    statistics = builder.between(builder.closure(ends))
+    try:
+        builder.closure([*ends, *statistics])
+    except RefusedError:
+        statistics = set()
+    while True:
+        found = builder.build(builder.closure([*ends, *statistics]), deferred)
+        if not _makes_its_scores(found):
+            raise RefusedError("graph-break", "the scores arrive from before a graph break")
+        if deferred or (obstacle := builder.obstacle(found)) is None:
+            return found
+        if obstacle in pairs and obstacle not in pairs.scores:
+            builder.stored.add(obstacle)  # a mask or a bias, which can stay as it is
+        elif statistics:
+            statistics = set()
+        else:
+            # Say which step reads along a whole axis, since a softmax is expected to.
+            along = [x for x in sorted(found.chain) if (rule := pairs.rule(x)) and rule.whole]
+            obstacle = next((x for x in along if not softmax(x)), obstacle)
+            reason = f"{nodes.described(obstacle)} needs every row of the scores at once"
+            raise RefusedError("not-row-wise", reason)
+
+
+def _makes_its_scores(found: Region) -> bool:
+    """Whether they grow out of smaller tensors in it. Otherwise they are stored already."""
+
+    def entries(x: Node) -> int:
+        return math.prod(nodes.example_sizes(getattr(fake_of(x), "shape", ())))
+
+    given = max(map(entries, found.pairwise), default=0)
+    return (
+        any(
+            (einsum_of(x) and x in found.chain)
+            or entries(x) > max([given, *map(entries, x.all_input_nodes)])
+            for x in found.interior
+        )
+        or not given
+    )
+
+
+class _Builder:
+    def __init__(self, output: Node, pairs: Pairs, effects: Effects) -> None:
+        self.output, self.pairs, self.effects = output, pairs, effects
+        self.stored: set[Node] = set()
+        self._members: list[Node] = []  # of the latest program, by step
+
+    def rule(self, node: Node) -> Rule | None:
+        """None for a node that must run as it is."""
+        rule, fake, effects = self.pairs.rule(node), fake_of(node), self.effects
+        if rule is None or fake is None or fake.device != nodes.value(self.output).device:
+            return None
+        plain = not fake.is_complex() and all(nodes.is_plain(x) for x in (node, *rule.operands))
+        behind_autograd = nodes.modes(node).grad != nodes.modes(self.output).grad
+        writes = nodes.changes_in_place(node) and (behind_autograd or effects.is_given(node))
+        hooked = node is not self.output and effects.is_observed(node)
+        return rule if plain and not (writes or hooked) else None
+
+    def closure(self, ends: Sequence[Node]) -> list[Node]:
+        def inside(x: Node) -> bool:
+            large = x in self.pairs or not nodes.is_tensor(x)
+            return large and x not in self.stored and self.rule(x) is not None
+
+        def operands(node: Node) -> Iterator[Node]:
+            rule = self.rule(node)
+            for x in rule.operands if rule else [node]:
+                if rule is None or (x in self.pairs.scores and not inside(x)):
+                    raise self._blocked(x)
+                if inside(x):
+                    yield x
+
+        return sorted(reach(ends, operands), key=self.effects.order.__getitem__)
+
+    def between(self, members: Collection[Node]) -> set[Node]:
+        """The small tensors on short paths from the scores to `members`, products apart."""
+
+        def paths(node: Node, depth: int) -> set[Node]:
+            rule = None if depth == 0 or node in self.pairs or einsum_of(node) else self.rule(node)
+            operands = rule.operands if rule else []
+            found = set().union(*(paths(x, depth - 1) for x in operands))
+            return found | {node} if found or not self.pairs.scores.isdisjoint(operands) else found
+
+        inputs = {x for node in members for x in node.all_input_nodes if x not in members}
+        return set().union(*(paths(x, NEAR) for x in inputs))
+
+    def build(self, members: Sequence[Node], deferred: bool) -> Region:
+        rules = {node: rule for node in members if (rule := self.rule(node))}
+        sizes: list[nodes.Size] = []
+        described = {node: self._step(node, rule, sizes) for node, rule in rules.items()}
+        operands = (x for _, own in described.values() for x in own)
+        inputs = [x for x in dict.fromkeys(operands) if x not in rules]
+        for x in inputs:
+            if self.effects.last_write(x, self.output):
+                reason = "an input is changed in place between the two products"
+                raise RefusedError("input-overwritten", reason)
+        numbers = {node: n for n, node in enumerate([*inputs, *rules])}
+        steps = [Step("input", _tagged(shape_of(x), sizes), _dtype(x)) for x in inputs]
+        steps += [make(operands=[numbers[x] for x in own]) for make, own in described.values()]
+        chain = [x for x in members if x in self.pairs.scores and x is not self.output]
+        anchors = [x for x in members if softmax(x)] or chain or [self.output]
+        self._members = [*inputs, *rules]
+        return Region(
+            self.output,
+            Program(steps, _tagged(_strides(self.output, deferred), sizes)),
+            inputs,
+            tuple(sizes),
+            anchors[0],
+            self.pairs.surviving_dim(self.output),
+            interior=frozenset(members),
+            chain=frozenset(chain),
+            pairwise=frozenset(x for x in inputs if x in self.pairs),
+            deferred=deferred,
+        )
+
+    def obstacle(self, found: Region) -> Node | None:
+        """The last step that needs about as much of the scores in the smallest block as in all."""
+        block = plan_for(found.program, found.example_sizes, 0).typical()
+        for n, part in reversed(block.steps.items()):
+            for m, need in zip(found.program.steps[n].operands, part.needs, strict=True):
+                x = self._members[m]
+                if need is not None and x in self.pairs and x in found.interior:
+                    span, shape = self.pairs.spans[x], nodes.example_sizes(fake_of(x).shape)  # type: ignore[union-attr]
+                    kept = math.prod(len(need[d]) / shape[d] for d in span.dims)
+                    if kept > max(0.4, 3 / min(shape[d] for d in span.dims)):
+                        return self._members[n]
+        return None
+
+    def _blocked(self, node: Node) -> RefusedError:
+        if self.pairs.rule(node) and self.effects.is_observed(node):
+            return RefusedError("weights-escape", f"{nodes.described(node)} has a gradient hook")
+        if fake_of(node) is not None and not all(map(nodes.is_plain, node.all_input_nodes)):
+            return RefusedError("unsupported-tensor", "an input is complex or a tensor subclass")
+        reason = f"the scores pass through {nodes.described(node)}, which cannot run on a few rows"
+        return RefusedError("not-row-wise", reason)
+
+    def _step(self, node: Node, rule: Rule, sizes: list[nodes.Size]) -> tuple[Any, list[Node]]:
+        """A step that lacks only the numbers of its operands, and those."""
+        operands, labels = rule.operands, [list(own) for own in rule.labels]
+        places = iter(range(len(operands)))
+
+        def extra(x: Node) -> int:
+            operands.append(x)
+            labels.append([])
+            return len(operands) - 1
+
+        def tagged(x: Any) -> Any:
+            if isinstance(x, torch.dtype | torch.memory_format | torch.layout):
+                return {"torch": str(x).removeprefix("torch.")}
+            if isinstance(x, complex | torch.device):
+                raise self._blocked(node)
+            if not isinstance(x, Node):
+                return x
+            if fake_of(x) is not None:
+                return {"tensor": next(places)}
+            if isinstance(nodes.value(x), torch.SymInt):
+                return _tagged([nodes.size(x)], sizes)[0]
+            if (number := symbolics.constant(nodes.value(x))) is not None:
+                return number
+            one = partial(torch.ones, (), dtype=torch.float64, device="cpu")
+            return {"number": extra(attached(x, node, "number", lambda y: one() * y, x))}
+
+        args = trees.tree_map(tagged, rule.args)
+        if rule.kind == "dropout":
+            extra(elements.seed_of(node))
+        modes, device = nodes.modes(node), nodes.value(self.output).device
+        autocast = dict(modes.autocast).get(device.type)
+        is_view = any(storages(node) & storages(x) for x in node.all_input_nodes)
+        is_view = (is_view and not nodes.changes_in_place(node)) or not rule.operands
+        return partial(
+            Step,
+            rule.kind,
+            _tagged(shape_of(node), sizes),
+            _dtype(node),
+            str(rule.op).removeprefix("aten.") if rule.op else "",
+            args,
+            labels=labels,
+            whole=list(rule.whole),
+            combine=rule.combine,
+            item=rule.item,
+            allocates=not is_view and (rule.kind != "reshape" or name(node) != "clone"),
+            grad=modes.grad and name(node) != "detach",
+            autocast=dtype_name(autocast) if autocast else None,
+        ), operands
+
+
+def _strides(output: Node, exactly: bool) -> list[nodes.Size]:
+    """Otherwise without gaps, which a small part of the scores would keep quadratic."""
+    if exactly:
+        return [*map(nodes.size, nodes.value(output).stride())]
+    shape, order = nodes.shape(output), nodes.memory_order(output)
+    inner = (order[order.index(dim) + 1 :] for dim in range(len(shape)))
+    return [nodes.plain(math.prod(shape[d] for d in dims)) for dims in inner]
+
+
+def _dtype(node: Node) -> str:
+    return dtype_name(getattr(fake_of(node), "dtype", torch.float32))
+
+
+def _tagged(shape: Sequence[nodes.Size], sizes: list[nodes.Size]) -> list[Any]:
+    sizes += [x for x in dict.fromkeys(shape) if not isinstance(x, int) and x not in sizes]
+    return [x if isinstance(x, int) else {"size": sizes.index(x)} for x in shape]

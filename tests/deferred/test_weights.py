@@ -1,0 +1,143 @@
+"""Weights that leave the graph cost nothing until they are read, and are then eager's."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from attn_rewrite.deferred.tensor import Deferred
+from tests.support import WAYS, Compiled, largest_allocation, leaf, qkv
+
+N = 256
+pytestmark = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+
+
+def attend(q, k, v, mask=0, p=0.0):
+    weights = F.dropout((q @ k.mT / 3 + mask).softmax(-1), p)
+    return weights @ v, weights
+
+
+def inputs(grad=False):
+    return [x.detach().requires_grad_(grad) for x in qkv(N)]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (2 + ctx.saved_tensors[0])
+
+
+def test_unread_weights_are_never_stored(way):
+    fast, args = way(attend, strict=True), inputs(True)
+    _, weights = fast(*args)
+    assert isinstance(weights, Deferred)
+    assert [site.verified for site in fast.sites] == [True]
+    assert largest_allocation(lambda: fast(*args, p=0.0)[0].sum().backward()) < weights.nbytes / 4
+
+
+def write_through_a_view(w):
+    w[0].mul_(2)
+    w.detach()[1, 0] = 3
+    return w
+
+
+READS = {
+    "index": lambda w: w[0, 1, :5],
+    "numpy": lambda w: torch.from_numpy(w.numpy()),
+    "array": lambda w: torch.from_numpy(w.__array__()),
+    "list": lambda w: torch.tensor(w[0].tolist()),
+    "dlpack": torch.from_dlpack,
+    "copy": copy.deepcopy,
+    "pickle": lambda w: pickle.loads(pickle.dumps(w)),
+    "data": lambda w: w.data + 0,
+    "cat": lambda w: torch.cat([w, w]),
+    "half": lambda w: w.to(torch.float64).float(),
+    "out": lambda w: torch.add(w, 1, out=w),
+    "write": write_through_a_view,
+    "write through numpy": lambda w: (w.numpy().fill(2), w + 1)[1],
+    "text": lambda w: torch.tensor(len(repr(w)) + len(f"{w}")),
+    "parameter": lambda w: nn.Parameter(w.detach()) * 1,
+    "compiled": lambda w: torch.compile(lambda x: x.sin() + 1, backend="aot_eager")(w),
+}
+
+
+def test_every_kind_of_read(way):
+    fast, args = way(attend), inputs()
+    for name, read in READS.items():
+        assert_close(read(fast(*args)[1]), read(attend(*args)[1]), msg=f"{name}: {{}}".format)
+
+
+@pytest.mark.parametrize("change", [lambda w: w.unsqueeze_(0), lambda w: setattr(w, "data", w[0])])
+def test_what_cannot_be_done_raises(way, change):
+    with pytest.raises(RuntimeError, match="clone them"):
+        change(way(attend)(*inputs())[1])
+
+
+def test_they_outlive_their_inputs(way):
+    args, mask = inputs(), torch.randn(N, N)
+    want, got = attend(*args, mask)[1], way(attend)(*args, mask)[1]
+    for x in (*args, mask):
+        x.numpy()[:] = 0
+    assert_close(got, want)
+
+
+def test_they_have_the_outputs_dropout(way):
+    q, k, v = inputs()
+    out, weights = way(attend)(q, k, v, p=0.3)
+    assert 0.25 < (weights == 0).float().mean() < 0.35
+    assert_close(weights @ v, out)
+
+
+USES = {
+    "square": torch.square,
+    "custom function": lambda w: Doubled.apply(w).square(),
+    "in place": lambda w: w.clone().mul_(w)[0].add_(1).square(),
+    "read first without gradients": lambda w: (w.detach().numpy(), w.square())[1],
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_they_carry_gradients(way, use):
+    args = inputs(True)
+    losses = (out.sum() + use(w).sum() for out, w in (way(attend)(*args), attend(*args)))
+    assert_close(*(torch.autograd.grad(x, args) for x in losses), rtol=1e-3, atol=1e-4)
+
+
+def test_multihead_attention_keeps_its_weights_through_an_optimizer_step(way):
+    class Keeps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(16, 4)
+
+        def forward(self, x):
+            out, self.weights = self.attention(x, x, x)
+            return out
+
+    model, x = Keeps(), leaf(N, 2, 16)
+    twin = copy.deepcopy(model)
+    fast = way(model, strict=True, **({"compiler": "inductor"} if way is Compiled else {}))
+    fast(x).sum().backward()
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    twin(x)
+    assert isinstance(model.weights, Deferred)
+    assert_close(model.weights, twin.weights)
+
+
+def test_a_graph_break_after_the_second_product(way):
+    def layers(q, k, v):
+        out, first = attend(q, k, v)
+        torch._dynamo.graph_break()
+        out, second = attend(out * 2, k, v)
+        return out, first, second.mean(1) + first[:, 0]
+
+    fast = way(layers).matches_eager(*inputs(True))
+    assert fast.sites[0].verified

@@ -1,0 +1,252 @@
+"""Attention that no kernel takes runs in blocks, and what stays quadratic is reported."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from attn_rewrite import UnfusedError
+from attn_rewrite.kernels.chunked import narrowing, plan
+from attn_rewrite.report.memory.measure import measure
+from tests.support import Compiled, ages, assert_fused, leaf, plain, qkv
+
+N = 160
+
+
+def shifted(q, k, v):
+    n = q.shape[2]
+    by_offset = F.pad(q @ torch.cat([k, v[:, :, 1:]], 2).mT, (1, 0))
+    skewed = by_offset.view(2, 3, 2 * n, n)[:, :, 1:].view(2, 3, n, 2 * n - 1)[..., :n]
+    return ((q @ k.mT + skewed) / 3).softmax(-1) @ v
+
+
+def vectors_by_distance(q, k, v):
+    table = k[0, 0, :9][ages(q.shape[2]).clamp(-4, 4) + 4]
+    p = (q @ k.mT + torch.einsum("bhid,ijd->bhij", q, table)).softmax(-1)
+    return p @ v + torch.einsum("bhij,ijd->bhid", p, table)
+
+
+def top_keys(q, k, v):
+    s = q @ k.mT
+    return s.masked_fill(s < s.topk(5).values[..., -1:] - 1e-3, -math.inf).softmax(-1) @ v
+
+
+def sparsemax(q, k, v):
+    s = q @ k.mT
+    ranked = s.sort(descending=True).values
+    level = ((ranked.cumsum(-1) - 1) / torch.arange(1, s.shape[-1] + 1)).amax(-1, keepdim=True)
+    return (s - level).relu() @ v
+
+
+def writes_a_corner(q, k, v):
+    s = q @ k.mT
+    s[:, :, 1:, 1:] += v[:, :, None, 1:, 0]
+    return s.softmax(-1) @ v
+
+
+def divides_last(q, k, v):
+    e = (q @ k.mT / 4).exp()
+    return e @ v / e.sum(-1, keepdim=True)
+
+
+ROW_WISE = {
+    "shifted": shifted,
+    "vectors": vectors_by_distance,
+    "top": top_keys,
+    "sparsemax": sparsemax,
+    "corner": writes_a_corner,
+    "divided last": divides_last,
+    "sigmoid": lambda q, k, v: (q @ k.mT - 5).sigmoid() @ v,
+    "over queries": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+    "distances": lambda q, k, v: (-torch.cdist(q, k)).softmax(-1) @ v,
+    "additive": lambda q, k, v: (
+        ((q[..., None, :] + k[:, :, None]).tanh() @ v[0, 0, 0]).softmax(-1) @ v
+    ),
+    "by length": lambda q, k, v: (q @ k.mT * k.shape[2] ** -0.5).relu().square() @ v,
+}
+
+
+@pytest.mark.parametrize("function", ROW_WISE.values(), ids=ROW_WISE)
+def test_it_runs_in_blocks_at_any_length(function, monkeypatch):
+    monkeypatch.setattr(plan, "SMALLEST", 2**15)
+    compiled = Compiled(function, dynamic=True, strict=True)
+    for n in (N, N + 13):
+        compiled.matches_eager(*qkv(n))
+    kernels = ["chunked", *["cpu"] * (function is top_keys)]  # its threshold, then a plain mask
+    assert [(site.kernel, site.verified) for site in compiled.sites] == [(x, True) for x in kernels]
+    args = qkv(512)
+    ours, eager = (
+        measure(lambda f=f: f(*args).sum().backward(), args[0].device)[0]
+        for f in (compiled, function)
+    )
+    assert 4 * ours < eager
+
+
+SUMMARIES = {
+    "received": lambda p: p.sum((1, 2)),
+    "entropy": lambda p: (p * p.log()).mean(),
+    "sharpest": lambda p: p.max(),
+    "tied maxima": lambda p: p.clamp(max=0.02).amax(2),
+    "first maximum": lambda p: p.max(2).values,
+    "any": lambda p: (p > 0.3).any(2),
+}
+
+
+@pytest.mark.parametrize("summary", SUMMARIES.values(), ids=SUMMARIES)
+def test_a_summary_over_the_queries_is_accumulated(summary, monkeypatch):
+    def attention(q, k, v):
+        p = (q @ k.mT / 3).softmax(-1)
+        return p @ v, summary(p)
+
+    monkeypatch.setattr(plan, "SMALLEST", 2**10)
+    compiled = Compiled(attention, strict=True).matches_eager(*qkv(64, batch=(1, 2)))
+    assert [site.kernel for site in compiled.sites] == ["cpu", "chunked"]
+
+
+def test_tied_maxima_share_their_gradient_across_blocks(monkeypatch):
+    monkeypatch.setattr(plan, "SMALLEST", 2**10)
+    q, k = torch.ones(1, N, 2, requires_grad=True), torch.arange(2.0 * N).view(1, N, 2)
+    for reduce in (lambda s: s.amax(), lambda s: s.min()):
+        torch.compiler.reset()
+        assert_fused(lambda q, k, f=reduce: f(q @ k.mT), q, k)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_dropout_is_the_same_in_a_kernel_in_blocks_and_in_backward(compiler):
+    def attention(q, k, v):
+        p = F.dropout((q @ k.mT).softmax(-1), 0.4)
+        return p @ v, p.square() @ v
+
+    (q, k, _), v = qkv(N), torch.eye(N).repeat(2, 3, 1, 1).requires_grad_()
+    compiled = Compiled(attention, compiler=compiler, strict=True)
+    (p, squares), cotangent = compiled(q, k, v), torch.randn_like(v)
+    assert [site.kernel for site in compiled.sites] == ["cpu", "chunked"]
+    assert 0.55 < (p != 0).float().mean() < 0.65
+    torch.testing.assert_close(squares, p.square())
+    torch.testing.assert_close(
+        torch.autograd.grad(squares, v, cotangent)[0], squares.mT @ cotangent
+    )
+
+
+def writes_through_a_detached_view(q, k, v):
+    p = (q @ k.mT).softmax(-1)
+    p.detach()[1, 0] = 3
+    return p @ v
+
+
+def writes_through_a_column(q, k, v):
+    p = (q @ k.mT).softmax(-1)
+    p.detach()[..., 0].mul_(3)
+    return p @ v
+
+
+def adds_into_a_view(q, k, v):
+    p = (q @ k.mT).softmax(-1).square()
+    out = p @ v
+    out.view(6, -1, 8).add_((p @ k).flatten(0, 1))
+    return out[0]
+
+
+@pytest.mark.parametrize(
+    "function", [writes_through_a_detached_view, writes_through_a_column, adds_into_a_view]
+)
+def test_no_write_is_replaced_by_a_copy(function):
+    assert Compiled(function).matches_eager(*(x.detach() for x in qkv(N))).sites
+
+
+def test_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert assert_fused(shifted, *qkv(N)).kernel == "chunked"
+
+
+@pytest.mark.parametrize("n", [37, 1500], ids=["whole", "sampled"])
+def test_verification_catches_a_wrong_narrowing(n, monkeypatch):
+    monkeypatch.setitem(narrowing.RULES, "triangle", narrowing.RULES["map"])
+    compiled = Compiled(lambda q, k, v: (q @ k.mT).softmax(-1).square().tril() @ v)
+    with pytest.warns(UserWarning, match="output differs"):
+        compiled.matches_eager(*qkv(n, batch=(2,)))
+
+
+def smoothed(x):
+    return F.avg_pool2d(x, 3, 1, 1)
+
+
+def test_a_site_that_stays_quadratic_says_so():
+    def attention(q, k, v, table):
+        return (q @ k.mT + smoothed(table[:, :, ages(N).abs()])).softmax(-1) @ v
+
+    args = *qkv(N), leaf(2, 3, N)
+    (site,) = Compiled(attention).matches_eager(*args).sites
+    assert (site.rewritten, site.code) == (True, "stays-quadratic")
+    assert site.rewritten_bytes > 2 * (2 * 3 * N * N * 4)
+    assert "test_regions.py" in site.reason
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=f"{UnfusedError.__name__}.*stays quadratic"):
+        Compiled(attention, strict=True)(*args)
+
+
+def test_attention_without_a_softmax_is_reported_by_its_shape():
+    compiled = Compiled(lambda q, k, v: smoothed(q @ k.mT) @ v)
+    (site,) = compiled.matches_eager(*qkv(N)).sites
+    assert (site.code, site.file, site.shape) == ("not-row-wise", __file__, [2, 3, N, N])
+    assert "avg_pool2d" in site.reason
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(300, 8)
+
+    def forward(self, x, labels):
+        return (x @ self.embedding.weight.T).logsumexp(-1)
+
+
+NOT_ATTENTION = {
+    "tied logits": (Head(), lambda: (leaf(2, 300, 8), None)),
+    "logits from an argument": (
+        lambda x, w: (x @ w).amax(-1),
+        lambda: (leaf(2, 200, 8), leaf(8, 300)),
+    ),
+    "a contrastive loss": (
+        lambda a, b: F.cross_entropy(a @ b.T, torch.arange(200)),
+        lambda: (leaf(200, 8), leaf(200, 8)),
+    ),
+    "features by position": (
+        lambda gate, shift, w: F.linear(gate * shift, w),
+        lambda: (leaf(2, 200, 1), leaf(2, 1, 200), leaf(4, 200)),
+    ),
+}
+
+
+@pytest.mark.parametrize(("function", "args"), NOT_ATTENTION.values(), ids=NOT_ATTENTION)
+def test_other_large_tensors_are_not_reported(function, args):
+    assert_fused(function, *args(), sites=0, strict=True)
+
+
+def test_a_reason_names_the_attribute_and_the_users_line():
+    class Keeps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.softmax = nn.Softmax(-1)
+
+        def forward(self, x):
+            self.attn = self.softmax(x @ x.mT)
+            return self.attn @ x
+
+    (site,) = Compiled(Keeps(), approximate="logsparse").matches_eager(leaf(2, 20, 8)).sites
+    assert (site.file, site.reason) == (__file__, "the weights are kept in the attribute `attn`")
+
+
+def test_a_failed_site_takes_those_that_share_its_weights_with_it(monkeypatch):
+    monkeypatch.setitem(narrowing.RULES, "triangle", narrowing.RULES["map"])
+
+    def attention(q, k, v):
+        p = (q @ k.mT).softmax(-1)
+        return plain(q, k, v), p @ v, p.square().tril() @ v
+
+    compiled = Compiled(attention)
+    with pytest.warns(UserWarning):
+        compiled.matches_eager(*qkv(batch=(1,)))
+    assert [site.code for site in compiled.sites] == [None, "weights-escape", "mismatch"]
