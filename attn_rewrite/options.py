@@ -1,7 +1,8 @@
 """The options of torch.compile(backend="attn_rewrite")."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+import fnmatch
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -15,6 +16,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "approximate": (None, "logsparse"),
     "strict": (False, True),
 }
+_MODULES = ("logsparse_modules", "exclude")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Options:
     logsparse_window: int | None = None
     logsparse_modules: Sequence[str] = ("*",)
     strict: bool = False
+    exclude: Sequence[str] = ()
     inductor: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -40,18 +43,32 @@ class Options:
                 nearest = ours or difflib.get_close_matches(key, [*names, *theirs], 1, 0)
                 raise ValueError(f"unknown option {key!r}; the nearest is {nearest[0]!r}")
             (own if key in names else inductor)[key] = value
-        if isinstance(own.get("logsparse_modules"), str):
-            own["logsparse_modules"] = [own["logsparse_modules"]]
+        for key in _MODULES:
+            if isinstance(own.get(key), str):
+                own[key] = [own[key]]
         for key in own:
             if key.startswith("logsparse") and own.get("approximate") is None:
                 raise ValueError(f"option {key!r} needs approximate='logsparse'")
         return cls(**own, inductor=inductor)
+
+    @property
+    def tunes(self) -> bool:
+        return bool(self.inductor.get("max_autotune"))
 
     def __post_init__(self) -> None:
         for key, choices in _CHOICES.items():
             if (value := getattr(self, key)) not in choices:
                 listed = ", ".join(map(repr, choices))
                 raise ValueError(f"option {key!r} must be one of {listed}, not {value!r}")
+        for key in _MODULES:
+            value = getattr(self, key)
+            if not (isinstance(value, Collection) and all(isinstance(x, str) for x in value)):
+                raise ValueError(f"option {key!r} must list names or globs of modules")
         window = self.logsparse_window
         if window is not None and not (isinstance(window, int) and window >= 0):
             raise ValueError(f"option 'logsparse_window' must be a count of tokens, not {window!r}")
+
+
+def is_named(module: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern names `module`, or a module that holds it."""
+    return any(fnmatch.fnmatchcase(module, glob) for x in patterns for glob in (x, f"{x}.*"))

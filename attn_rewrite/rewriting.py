@@ -1,6 +1,5 @@
-"""The FX pass: normalise, match, try each site on real inputs, replace."""
+"""The FX pass: normalise, find the attention, try each site on real inputs, replace."""
 
-import fnmatch
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,18 +7,19 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from attn_rewrite.graph import nodes
+from attn_rewrite.graph import nodes, sizes
+from attn_rewrite.graph.cover import Cover, cover, pointless
+from attn_rewrite.graph.effects import Effects
 from attn_rewrite.graph.match import approximate
-from attn_rewrite.graph.match.search import match
 from attn_rewrite.graph.normalise import targets
 from attn_rewrite.graph.normalise.pipeline import normalise
-from attn_rewrite.graph.replace.fusion import Fusion, Symbols, problems, symbols_of
+from attn_rewrite.graph.replace.fusion import Chunking, Fusion, Symbols, problems, symbols_of
 from attn_rewrite.graph.replace.rebuild import replace
-from attn_rewrite.graph.site import Refusal, Site
-from attn_rewrite.graph.splice import symbol_nodes
-from attn_rewrite.internals import dispatch, dynamo, operators
+from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced
+from attn_rewrite.graph.splice import fake_symbols
+from attn_rewrite.internals import ambient, dispatch, dynamo, operators
 from attn_rewrite.kernels.registry import KernelUnavailableError, choose
-from attn_rewrite.options import Options
+from attn_rewrite.options import Options, is_named
 from attn_rewrite.report import describe
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
@@ -33,28 +33,37 @@ class UnfusedWarning(UserWarning):
 
 
 class UnfusedError(RuntimeError):
-    """Under `strict`, a site was left unfused."""
+    """Under `strict`, some attention still takes quadratic memory."""
 
 
 class Rewriting:
-    """One graph on its way through the pass. A fault of ours costs the fusion, never the model."""
+    """One graph on its way through the pass. A fault of ours costs the fusion, never the model.
 
-    def __init__(self, module: GraphModule, inputs: Sequence[Any], options: Options) -> None:
+    With `defers`, weights that leave the graph are computed when they are read.
+    """
+
+    def __init__(
+        self, module: GraphModule, inputs: Sequence[Any], options: Options, defers: bool = True
+    ) -> None:
         self.module, self.options = module, options
         self.report = Report()
         self._candidates: list[Candidate] = []
-        if not (suspects := targets.softmaxes(module)):
+        self._deferred: list[Region] = []
+        softmaxes = targets.softmaxes(module)
+        if not (softmaxes or targets.births(module)):
             return
         if any(map(operators.is_function_transform, module.graph.nodes)):
-            self._decline(suspects, "inside-transform", "it runs under a torch.func transform")
+            self._decline(softmaxes, "inside-transform", "it runs under a torch.func transform")
             return
         try:
-            self._match(inputs)
+            with ambient.unobserved():
+                self._find(inputs, defers and not options.approximate)
         except Exception as error:
             if isinstance(error, KernelUnavailableError) or dynamo.is_restart(error):
                 raise
             self._candidates.clear()
-            self._decline(suspects, "trace-failed", explained("the graph could not be read", error))
+            reason = explained("the graph could not be read", error)
+            self._decline(softmaxes or targets.births(module)[:1], "trace-failed", reason)
 
     @property
     def candidates(self) -> list[Candidate]:
@@ -62,15 +71,31 @@ class Rewriting:
 
     def try_on(self, inputs: Sequence[Any]) -> None:
         """Read each site's mask on real `inputs`, and verify it. A site that fails is dropped."""
-        wanted = any(self.options.verify or c.has_shaped_mask for c in self.candidates)
-        if wanted and are_real(inputs):
-            try_all(self.traced, inputs, self.candidates, self.options)
+        tried = self.candidates
+        always = self.options.verify or self.options.tunes
+        if any(always or c.has_shaped_mask for c in tried) and are_real(inputs):
+            with ambient.neutral():
+                try_all(self.traced, inputs, tried, self.options)
+        if len(self.candidates) < len(tried):  # its scores are back, for any site that shares them
+            sites = [*(c.replacement.site for c in self.candidates), *self._deferred]
+            idle = pointless(sites, Effects(self.traced.graph))
+            self._deferred = [site for site in self._deferred if site.output not in idle]
+            for candidate in self.candidates:
+                if why := idle.get(candidate.replacement.site.output):
+                    candidate.drop(why.code, str(why))
 
-    def result(self) -> GraphModule:
+    def result(self, owns_inputs: bool = False, portable: bool = False) -> GraphModule:
+        """With `portable`, the kernels are chosen where the graph runs."""
         if not self.candidates:
             return self.module
+        replacements = [*(c.replacement for c in self.candidates), *map(Chunking, self._deferred)]
+        if portable:
+            replacements = [
+                x.on(self.options.kernel) if isinstance(x, Fusion) else x for x in replacements
+            ]
         try:
-            return replace(self.traced, [c.fusion for c in self.candidates], self.mode)
+            with ambient.unobserved():
+                return replace(self.traced, replacements, self.mode, owns_inputs)
         except Exception as error:
             for candidate in self.candidates:
                 candidate.drop("trace-failed", explained("the graph could not be rebuilt", error))
@@ -80,54 +105,72 @@ class Rewriting:
         """Log every site, enforce `strict`, and warn once about our own faults."""
         for site in self.report.sites:
             outcome = f"{site.kernel}: {', '.join(site.recognised)}"
-            logger.info("%s: %s", site.location, outcome if site.rewritten else site.reason)
+            logger.info("%s: %s", site.location, site.reason or outcome)
         self.enforce()
         if faults := [site for site in self.report.sites if site.code in FAULTS]:
             warnings.warn(_listed(faults), UnfusedWarning, stacklevel=2)
 
     def enforce(self) -> None:
-        unfused = [site for site in self.report.sites if not site.rewritten]
+        unfused = [site for site in self.report.sites if site.fails_strict]
         if unfused and self.options.strict:
             raise UnfusedError(_listed(unfused))
 
-    def _match(self, inputs: Sequence[Any]) -> None:
+    def _find(self, inputs: Sequence[Any], defers: bool) -> None:
         self.traced, self.mode = normalise(self.module, inputs)
         graph = self.traced.graph
+        self._symbols: Symbols = fake_symbols(graph)
+        self._needs_grad = Effects(graph).needs_grad
         with self.mode:
-            sites, refusals = match(graph)
-            symbols = {symbol: nodes.value(node) for symbol, node in symbol_nodes(graph).items()}
-            reports = {refusal.softmax: describe.declined(refusal) for refusal in refusals}
-            reports |= {site.output: self._admit(site, symbols) for site in sites}
-        self.report.sites += [reports[node] for node in graph.nodes if node in reports]
+            found = cover(graph, self._veto, defers)
+            self._deferred = [x for x in found.sites if isinstance(x, Region) and x.deferred]
+            reports = [(x.anchor, self._declined(x)) for x in found.refusals]
+            reports += [(x.output, self._admit(x, found)) for x in found.sites if not x.deferred]
+        self.report.sites += [report for _, report in sorted(reports, key=lambda x: x[0])]
         nested = [node for node in targets.softmaxes(self.traced) if node.graph is not graph]
         self._decline(nested, "inside-transform", "it is inside a custom function or a branch")
 
-    def _admit(self, site: Site, symbols: Symbols) -> SiteReport:
-        if not symbols.keys() >= set(symbols_of(site)):
-            reason = "one of its sizes is not known to the graph"
-            return describe.declined(Refusal(site.softmax, "unsupported-tensor", reason))
-        report, options = describe.matched(site), self.options
-        named = any(_inside(report.module, pattern) for pattern in options.logsparse_modules)
-        if options.approximate and named:
+    def _veto(self, site: Replaced) -> RefusedError | None:
+        if is_named(nodes.module_path(site.output), self.options.exclude):
+            return _EXCLUDED
+        if not self._symbols.keys() >= set(symbols_of(site)):
+            return RefusedError("unsupported-tensor", "one of its sizes is not known to the graph")
+        chosen = self.options.kernel != "auto" or self.options.approximate or site.deferred
+        if not chosen and sizes.gains_nothing(site, site.output in self._needs_grad):
+            return RefusedError("no-gain", "its scores are too small beside its inputs")
+        return None
+
+    def _admit(self, site: Replaced, found: Cover) -> SiteReport:
+        report, options = describe.replaced(site, found), self.options
+        if isinstance(site, Region):
+            self._candidates.append(Candidate(Chunking(site), report))
+            return report
+        if options.approximate and is_named(report.module, options.logsparse_modules):
             sparse = approximate.restricted(site, options.logsparse_window)
             site, report.approximate = sparse or site, sparse is not None
-        fakes = problems(site, {node: nodes.value(node) for node in site.inputs}, symbols)
+        fakes = problems(site, {node: nodes.value(node) for node in site.inputs}, self._symbols)
         kernels = [choose(options.kernel, problem) for problem in fakes]
-        report.rewritten, report.kernel = True, kernels[0]
+        report.kernel = kernels[0]
         self._candidates.append(Candidate(Fusion(site, kernels), report))
         return report
 
-    def _decline(self, softmaxes: list[Node], code: str, reason: str) -> None:
-        self.report.sites += [describe.declined(Refusal(node, code, reason)) for node in softmaxes]
+    def _declined(self, refusal: Refusal) -> SiteReport:
+        if is_named(nodes.module_path(refusal.anchor), self.options.exclude):
+            refusal = Refusal(refusal.anchor, _EXCLUDED.code, str(_EXCLUDED), refusal.stored)
+        return describe.declined(refusal)
+
+    def _decline(self, anchors: list[Node], code: str, reason: str) -> None:
+        self.report.sites += [self._declined(Refusal(node, code, reason)) for node in anchors]
+
+
+_EXCLUDED = RefusedError("excluded", "the option `exclude` names its module")
 
 
 def are_real(inputs: Sequence[Any]) -> bool:
     return not any(dispatch.is_fake(x) or x.is_meta for x in inputs if isinstance(x, Tensor))
 
 
-def _inside(module: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module, f"{pattern}.*")
-
-
 def _listed(sites: Sequence[SiteReport]) -> str:
-    return "\n".join(f"attention at {site.location} runs unfused: {site.reason}" for site in sites)
+    outcomes = {True: "stays quadratic", False: "runs unfused"}
+    return "\n".join(
+        f"attention at {x.location} {outcomes[x.rewritten]}: {x.reason}" for x in sites
+    )

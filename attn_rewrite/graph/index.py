@@ -6,7 +6,7 @@ through any chain of views: heads folded into the batch are one dimension with t
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -85,15 +85,14 @@ class Positions:
             x = call("mod", x, self.number(digit.size, x.dtype))
         return x
 
-    def of(self, digits: Digits, keep: Callable[[Digit], bool] = lambda _: True) -> Expr:
-        """The position that `digits` spell, with those that `keep` rejects read as 0."""
-        if len(digits) == 1 and keep(digits[0]):
+    def of(self, digits: Digits) -> Expr:
+        """The position that `digits` spell."""
+        if len(digits) == 1:
             return self.digit(digits[0])
         total = const(0, torch.int64 if digits else torch.int32)
         for digit in digits:
             total = call("mul", total, self.number(digit.size, torch.int64))
-            if keep(digit):
-                total = call("add", total, cast(self.digit(digit), torch.int64))
+            total = call("add", total, cast(self.digit(digit), torch.int64))
         return total
 
     def reshape(self, index: Sequence[Digits], shape: Sequence[Size]) -> Index:

@@ -1,33 +1,28 @@
 """Reading nodes of the normalised graph."""
 
+import operator
+import os
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import sympy
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from attn_rewrite.internals import dispatch, operators, symbolics
+from attn_rewrite.internals import dispatch, operators, symbolics, trees
+from attn_rewrite.internals.ambient import Modes
 
 Size = Any  # an int, or a sympy expression under dynamic shapes
 OPAQUE = "attn_rewrite.opaque"  # in a node's meta: never look inside
 CHECKPOINT = "attn_rewrite.checkpoint"  # in a node's meta: the checkpointed region that holds it
 MODES = "attn_rewrite.modes"  # in a node's meta: the Modes that it ran under
-
-
-class Modes(NamedTuple):
-    grad: bool = True
-    autocast: tuple[tuple[str, torch.dtype], ...] = ()
-
-    @classmethod
-    def current(cls) -> "Modes":
-        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
-        return cls(
-            torch.is_grad_enabled(), tuple((d, torch.get_autocast_dtype(d)) for d in devices)
-        )
+RECORDED = "attn_rewrite.recorded"  # in a node's meta: a call on scores, known to be tensor code
+KEPT_IN = "attn_rewrite.kept_in"  # in a result's meta: the attribute that the model stores it in
+LONG = 128  # positions, from which two axes that meet are taken for queries and keys
+_TORCH = str(Path(torch.__file__).parent) + os.sep
 
 
 def modes(node: Node) -> Modes:
@@ -43,8 +38,10 @@ def name(node: object) -> str:
     if not isinstance(node, Node) or node.op != "call_function" or OPAQUE in node.meta:
         return ""
     if operators.schema(node.target) is not None:
-        namespace, _, op = str(node.target).partition(".")
-        return op.partition(".")[0].strip("_") if namespace == "aten" else str(node.target)
+        op = str(node.target).partition(".")[2]
+        return (
+            op.partition(".")[0].strip("_") if operators.is_aten(node.target) else str(node.target)
+        )
     return getattr(node.target, "__name__", "")
 
 
@@ -72,6 +69,10 @@ def dtype(node: Node) -> torch.dtype:
     return value(node).dtype
 
 
+def rounds_to_half(graph: Graph) -> bool:
+    return any(is_tensor(x) and dtype(x) in (torch.float16, torch.bfloat16) for x in graph.nodes)
+
+
 def size(x: int | torch.SymInt | Node) -> Size:
     x = value(x) if isinstance(x, Node) else x
     return _cancelled(symbolics.symbolic(x)) if isinstance(x, torch.SymInt) else x
@@ -93,7 +94,17 @@ def shape(node: Node) -> tuple[Size, ...]:
 
 def example_shape(node: Node) -> tuple[int, ...]:
     """The shape on the example inputs."""
-    return tuple(map(symbolics.hint, value(node).shape))
+    return example_sizes(value(node).shape)
+
+
+def example_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(symbolics.hint, sizes))
+
+
+def memory_order(node: Node) -> list[int]:
+    """The dimensions, outermost first. Later views depend on it."""
+    strides = example_sizes(value(node).stride())
+    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
 def plain(x: Size) -> Size:
@@ -125,14 +136,15 @@ def reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> li
 
 
 def source(node: Node) -> tuple[str, int] | None:
-    """The innermost line of the model's code that made `node`."""
+    """The innermost line that made `node`, outside PyTorch if there is one."""
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return (frames[-1][0], int(frames[-1][1])) if frames else None
 
 
 def inherited(node: Node) -> dict[str, Any]:
     """The meta that a node made in `node`'s place takes over."""
-    keys = ("stack_trace", "nn_module_stack", "custom", CHECKPOINT, MODES)
+    keys = ("stack_trace", "nn_module_stack", "custom", CHECKPOINT, MODES, RECORDED)
     return {key: node.meta[key] for key in keys if key in node.meta}
 
 
@@ -143,14 +155,21 @@ def changes_in_place(node: Node) -> bool:
 
 def is_plain(node: Node) -> bool:
     """Whether `node` is an ordinary dense tensor."""
-    x = value(node)
-    return x.layout == torch.strided and not (x.is_nested or dispatch.is_subclass(x))
+    tensors = [x for x in trees.tree_leaves(value(node)) if isinstance(x, torch.Tensor)]
+    return not any(
+        x.layout != torch.strided or x.is_nested or dispatch.is_subclass(x) for x in tensors
+    )
 
 
 def described(node: Node) -> str:
     """`node` for a message: its op, and the line that called it."""
     if node.target is torch.ops.aten.alias.default and OPAQUE in node.meta:
         what = "a tensor written in place"
+    elif operators.is_custom_function(node.target):
+        called = re.findall(r"([\w.]+)\.apply\(", node.meta.get("stack_trace") or "")
+        what = f"the custom function {called[-1]}" if called else "a custom autograd function"
+    elif node.target is operator.getitem and node.all_input_nodes:
+        return described(node.all_input_nodes[0])
     else:
         what = name(node) or getattr(node.target, "__name__", str(node.target))
     where = source(node)
@@ -163,4 +182,4 @@ def module_path(node: Node) -> str:
     words = re.findall(r"\w+", paths[-1]) if paths else []
     if words[:1] in (["L"], ["G"]):  # Dynamo's L['self']._modules['layers'][0]
         words = words[2:]
-    return ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+    return ".".join(word for word in words if word not in ("_modules", "_orig_mod", "__self__"))

@@ -1,4 +1,4 @@
-"""What the matcher finds: a site that one kernel call per map can replace, or a refusal."""
+"""What is found in a graph: a site for fused kernels, a region to run in blocks, or a refusal."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attn_rewrite.graph.nodes import Size
+from attn_rewrite.graph.nodes import Size, value
+from attn_rewrite.internals import symbolics
+from attn_rewrite.kernels.chunked.program import Program
 from attn_rewrite.spec.attention import Attention
 
 Shape = tuple[Size, ...]
@@ -24,6 +26,7 @@ class Arrangement:
     repeated: Shape
     merged: Shape
     dtype: torch.dtype
+    axes: frozenset[int]  # those that the tensor varies along
 
     def apply(self, x: Tensor, sizes: Callable[[Shape], Sequence[int]]) -> Tensor:
         x = x.to(self.dtype).reshape(sizes(self.split)).permute(self.order)
@@ -46,14 +49,20 @@ class SoftmaxTerm:
     softmax: Node
     scores: Node  # the softmax's input
     dims: tuple[int | None, int]  # its query dimension, if there is exactly one, and its key's
+    # Further products, each with its factor. A sum of products is one product of joined features.
+    summands: tuple[tuple[float, Arrangement, Arrangement], ...] = ()
 
     def changed(self, change: Callable[[Attention], Attention]) -> "SoftmaxTerm":
         return replace(self, spec=change(self.spec), without_dropout=change(self.without_dropout))
 
     @property
+    def arranged(self) -> list[Arrangement]:
+        more = (x for _, q, k in self.summands for x in (q, k))
+        return [self.q, self.k, *more, *([self.sink] if self.sink else [])]
+
+    @property
     def inputs(self) -> list[Node]:
-        laid_out = (x.node for x in (self.q, self.k, self.sink) if x is not None)
-        return [*laid_out, *(node for node, _ in self.operands)]
+        return [*(x.node for x in self.arranged), *(node for node, _ in self.operands)]
 
 
 @dataclass(frozen=True)
@@ -68,21 +77,49 @@ class Site:
     query_dim: int | None  # of the output
     interior: frozenset[Node]  # every node that the expressions stand for
     chain: frozenset[Node]  # those of them that hold scores or weights
+    pairwise: frozenset[Node]  # the inputs that have an entry for each query and key
+    deferred = False
 
     @property
     def inputs(self) -> list[Node]:
         return list(dict.fromkeys([self.v.node, *(x for term in self.terms for x in term.inputs)]))
 
     @property
-    def softmax(self) -> Node:
+    def anchor(self) -> Node:
+        """The node that stands for it in a report."""
         return self.terms[0].softmax
 
 
 @dataclass(frozen=True)
+class Region:
+    """`output` is what `program` makes of `inputs`. The later fields are as a site's."""
+
+    output: Node
+    program: Program
+    inputs: list[Node]
+    sizes: Shape
+    anchor: Node
+    query_dim: int | None
+    interior: frozenset[Node]
+    chain: frozenset[Node]
+    pairwise: frozenset[Node]
+    deferred: bool  # whether the result is computed only when it is read
+    terms: tuple[SoftmaxTerm, ...] = ()
+
+    @property
+    def example_sizes(self) -> tuple[int, ...]:
+        return tuple(symbolics.example(size, value(self.output)) for size in self.sizes)
+
+
+Replaced = Site | Region
+
+
+@dataclass(frozen=True)
 class Refusal:
-    softmax: Node
+    anchor: Node
     code: str  # a heading in docs/declined.md
     reason: str
+    stored: Sequence[Node] = ()  # its pairwise tensors
 
 
 class RefusedError(Exception):

@@ -1,6 +1,7 @@
 """Putting PyTorch code into a graph."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.internals import dispatch, operators, symbolics, tracing
+from attn_rewrite.internals import dispatch, operators, symbolics, tracing, trees
+
+_ATTACHED = "attn_rewrite.attached"  # in a node's meta
 
 
 def splice(
@@ -39,17 +42,40 @@ def splice(
     return result
 
 
-def substitute(node: Node, function: Callable[..., Any], mode: dispatch.FakeTensorMode) -> None:
-    """Replace `node` by a trace of `function`, called with the same arguments."""
-    inputs = node.all_input_nodes
+def respelled(
+    node: Node,
+    swaps: Mapping[Node, Node],
+    mode: dispatch.FakeTensorMode,
+    function: Callable[..., Any] | None = None,
+    *first: Node,
+) -> Any:
+    """Trace `node`'s call in again, with some inputs swapped, or with `function(*first, ...)`."""
+    inputs, target = node.all_input_nodes, function or node.target
+    assert callable(target)
 
     def call(*values: Any) -> Any:
-        lookup = dict(zip(inputs, values, strict=True)).__getitem__
-        return function(*map_arg(node.args, lookup), **map_arg(node.kwargs, lookup))
+        lookup = dict(zip(inputs, values[len(first) :], strict=True)).__getitem__
+        args, kwargs = map_arg((node.args, node.kwargs), lookup)
+        return target(*values[: len(first)], *args, **kwargs)
 
+    return splice(node.graph, call, [*first, *(swaps.get(x, x) for x in inputs)], node, mode)
+
+
+def substitute(node: Node, function: Callable[..., Any], mode: dispatch.FakeTensorMode) -> None:
+    """Replace `node` by a trace of `function`, called with the same arguments."""
     with node.graph.inserting_before(node):
-        node.replace_all_uses_with(splice(node.graph, call, inputs, node, mode))
+        node.replace_all_uses_with(respelled(node, {}, mode, function))
     node.graph.erase_node(node)
+
+
+def attached(owner: Node, near: Node, kind: object, make: Callable[..., Any], *args: Node) -> Node:
+    """A node for the tensor `make(*args)`, put just before `near`, once for each owner and kind."""
+    made = owner.meta.setdefault(_ATTACHED, {})
+    if (near, kind) not in made:
+        mode = trees.tree_leaves(nodes.value(near))[0].fake_mode
+        with owner.graph.inserting_before(near):
+            made[near, kind] = splice(owner.graph, make, args, near, mode)
+    return made[near, kind]
 
 
 def symbol_nodes(graph: Graph) -> dict[Any, Node]:
@@ -61,6 +87,17 @@ def symbol_nodes(graph: Graph) -> dict[Any, Node]:
         ):
             found.setdefault(nodes.size(node), node)
     return found
+
+
+def fake_symbols(graph: Graph) -> dict[Any, Any]:
+    return {symbol: nodes.value(node) for symbol, node in symbol_nodes(graph).items()}
+
+
+def input_symbols(graph: Graph) -> dict[Any, Node]:
+    """Those of `symbol_nodes` that the graph starts with: inputs, and the sizes of inputs."""
+    leading = takewhile(lambda x: x.op == "placeholder" or nodes.name(x) == "sym_size", graph.nodes)
+    first = set(leading)
+    return {symbol: node for symbol, node in symbol_nodes(graph).items() if node in first}
 
 
 def free_symbols(sizes: Iterable[nodes.Size]) -> list[Any]:

@@ -33,3 +33,9 @@ def inductor_mode(mode: str) -> dict[str, Any]:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
+
+
+def cache_directory() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()

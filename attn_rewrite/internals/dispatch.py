@@ -1,11 +1,41 @@
 """Dispatch modes, fake tensors and subclasses."""
 
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as is_subclass
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "is_fake", "is_subclass", "real_tensors"]
+
+no_functions = torch._C.DisableTorchFunction
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def wrapper(
+    kind: type, shape: Sequence[int], strides: Sequence[int], dtype: Any, device: Any
+) -> Any:
+    """A tensor of the subclass `kind` that has no memory, and raises if asked for its address."""
+    x: Any = torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)  # type: ignore[arg-type, type-var]
+    torch._C._set_throw_on_mutable_data_ptr(x)
+    return x
+
+
+@contextlib.contextmanager
+def quiet_fake_mode() -> Iterator[None]:
+    """Fake tensors whose errors stay out of the log."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode():
+            yield
+    finally:
+        logger.disabled = disabled
 
 
 def is_fake_limit(error: Exception) -> bool:

@@ -1,7 +1,9 @@
 """Dynamo's errors, wrappers and caches."""
 
 import contextlib
+import copy
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -9,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 ITEM_LOG = "torch._dynamo.variables.tensor"  # where Dynamo warns of a break at `item()`
+FRAME_LOG = "torch._dynamo.convert_frame"  # and that a frame has been compiled too often
 
 
 def is_restart(error: Exception) -> bool:
@@ -48,32 +51,71 @@ def private_dynamo() -> Iterator[None]:
     """Compile without reading, filling or evicting the process's own Dynamo caches.
 
     Those caches hang on code objects, so functions that have one run a twin of their code.
+    Afterwards only what this thread alone has compiled is forgotten.
     """
     import gc
     from types import FunctionType
 
     from torch._dynamo import convert_frame, eval_frame, pgo
 
-    def compiled_code() -> dict[int, Any]:
-        return {id(code): code for ref in convert_frame.input_codes.seen if (code := ref())}
+    def has_cache(code: Any) -> bool:
+        return bool(eval_frame._debug_get_cache_entry_list(code))
 
-    theirs = {
-        key: code
-        for key, code in compiled_code().items()
-        if eval_frame._debug_get_cache_entry_list(code)
-    }
+    def seen() -> list[Any]:
+        return [code for ref in list(convert_frame.input_codes.seen) if (code := ref())]
+
+    theirs, thread = {id(code): code for code in seen() if has_cache(code)}, threading.get_ident()
     holders = gc.get_referrers(*theirs.values()) if theirs else []
     functions = {f: f.__code__ for f in holders if isinstance(f, FunctionType)}
-    shapes_seen, pgo._CODE_STATE = pgo._CODE_STATE, None
+    shapes_seen = {key: copy.deepcopy(x) for key, x in list(pgo.get_code_state().items())}
+
+    def note(code: Any, new_code: Any) -> None:
+        if threading.get_ident() != thread:
+            theirs[id(code)] = code
+
     for function, code in functions.items():
         function.__code__ = code.replace()
+    limits = torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096)
     try:
-        with torch._dynamo.config.patch(recompile_limit=256, accumulated_recompile_limit=4096):
+        with limits, convert_frame.register_bytecode_hook(note):
             yield
     finally:
-        for key, code in compiled_code().items():
-            if key not in theirs:
-                eval_frame.reset_code(code)
+        for code in (code for code in seen() if id(code) not in theirs):
+            eval_frame.reset_code(code)
+            pgo.get_code_state().pop(key := pgo.CodeId.make(code), None)
+            pgo.get_code_state().update({key: shapes_seen[key]} if key in shapes_seen else {})
         for function, code in functions.items():
             function.__code__ = code
-        pgo._CODE_STATE = shapes_seen
+
+
+def kept_attributes() -> dict[str, str]:
+    """By the name of its node, the attribute that the frame being compiled stores a tensor in."""
+    frame = _translator()
+    stores = frame.output.side_effects.store_attr_mutations.values() if frame else ()
+    proxies = [(name, vars(x).get("proxy")) for store in stores for name, x in store.items()]
+    return {proxy.node.name: name for name, proxy in proxies if proxy is not None}
+
+
+def never_compile(*functions: Any) -> None:
+    """Where eager code calls them, they and all that they call run eagerly."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def current_frame() -> str | None:
+    """The function being compiled, as Dynamo's log names it."""
+    code = getattr(_translator(), "f_code", None)
+    return code and f"'{code.co_name}' ({code.co_filename}:{code.co_firstlineno})"
+
+
+def break_count() -> int:
+    """How often Dynamo has cut a graph or given up on a frame, in this process."""
+    counters = torch._dynamo.utils.counters
+    return sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
+
+
+def _translator() -> Any:
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(module, "tls", None), "current_tx", None)

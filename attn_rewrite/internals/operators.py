@@ -12,9 +12,10 @@ cpu_flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 cpu_flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 safe_softmax = torch.ops.aten._safe_softmax.default
 assert_metadata = torch.ops.aten._assert_tensor_metadata.default
+assert_async = torch._assert_async  # raises at once on a CPU
 sdpa_backend: Callable[..., int] = torch._fused_sdp_choice
+encoder_layer: Callable[..., torch.Tensor] = torch._transformer_encoder_layer_fwd
 NATIVE_ATTENTION = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
-SOFTMAXES = ("_softmax", "_safe_softmax", *NATIVE_ATTENTION)
 read_scalar = torch.ops.aten._local_scalar_dense.default
 enter_autocast, exit_autocast = torch.amp._enter_autocast, torch.amp._exit_autocast
 
@@ -29,14 +30,56 @@ def call_by_name(op: Any, args: Mapping[str, Any]) -> Any:
     return op(*(x for k, x in args.items() if k not in named), **{k: args[k] for k in named})
 
 
+def out_of_place(op: Any) -> Any:
+    """The ATen op that gives what `op` gives and writes nothing. None if there is none."""
+    found = schema(op)
+    if found is None or op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+        return None
+    if not found.is_mutable:
+        return op
+    name = op.overloadpacket.__name__
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet, names = (
+        getattr(torch.ops.aten, name, None),
+        [(a.name, str(a.type)) for a in found.arguments],
+    )
+    twins = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    alike = (x for x in twins if [(a.name, str(a.type)) for a in x._schema.arguments] == names)
+    return next((x for x in alike if not x._schema.is_mutable), None)
+
+
+def is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags
+
+
+def returns_first_argument(op: Any) -> bool:
+    arguments = op._schema.arguments
+    return len(op._schema.returns) == 1 and bool(arguments) and arguments[0].is_write
+
+
 def is_aten(target: object) -> bool:
     is_op = isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-    return is_op and str(target).startswith("aten.")
+    return is_op and str(target).startswith(("aten.", "attn_rewrite.dropout"))
 
 
-def version(x: torch.Tensor) -> object:
-    """Changes when `x` is written. Inference tensors keep no count, so theirs always changes."""
-    return object() if x.is_inference() else x._version
+def version(x: torch.Tensor) -> int:
+    """Changes when `x` is written in a way that autograd sees."""
+    return x._version
+
+
+def is_foreign(op: Any) -> bool:
+    """Whether `op` runs code other than PyTorch's and ours. A higher-order operator may."""
+    known = op.namespace in ("aten", "prim", "prims", "profiler", "attn_rewrite")
+    return not (known or is_collective(op))
+
+
+def is_custom_function(target: object) -> bool:
+    return getattr(target, "__name__", None) == "autograd_function_apply"
+
+
+def is_hook(target: object) -> bool:
+    """Whether `target` registers a gradient hook, and returns its tensor."""
+    return getattr(target, "__name__", target) == "register_hook"
 
 
 def is_collective(op: Any) -> bool:

@@ -2,10 +2,13 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
+import sympy
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 from torch.utils._sympy.functions import FloorDiv
@@ -30,6 +33,15 @@ def hint(x: int | torch.SymInt) -> int:
     return 1024 if x.node.hint is None else int(x.node.hint)
 
 
+def example(size: Any, fake: Any) -> int:
+    """As `hint`, for an expression over the symbols of a fake tensor's mode."""
+    if isinstance(size, int):
+        return size
+    env = fake.fake_mode.shape_env
+    known = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+    return int(size.xreplace({s: known.get(s, sympy.Integer(1024)) for s in size.free_symbols}))
+
+
 def specialised(x: torch.SymFloat | torch.SymBool) -> float | bool | None:
     """The present value, guarded. None if it depends on data, or Dynamo has seen it change.
 
@@ -39,6 +51,11 @@ def specialised(x: torch.SymFloat | torch.SymBool) -> float | bool | None:
     if x.node.hint is None or (floats and torch._dynamo.config.assume_static_by_default):
         return None
     return symbolic_shapes.guard_scalar(x)
+
+
+def constant(x: torch.SymFloat | torch.SymBool) -> float | bool | None:
+    """As `specialised`, and None too if it follows a size."""
+    return None if any(s.is_integer for s in symbolic(x).free_symbols) else specialised(x)
 
 
 def is_contiguous(x: torch.Tensor) -> bool:
@@ -59,3 +76,26 @@ class _Arithmetic(PythonReferenceAnalysis):
 def evaluate(size: Any, symbols: Mapping[Any, Any]) -> Any:
     """A sympy expression's value, given ints or SymInts for its symbols."""
     return size if isinstance(size, int) else sympy_interp(_Arithmetic, dict(symbols), size)
+
+
+class Symbols:
+    """Integers that a trace may not take for constants. Equal ones become one symbol."""
+
+    def __init__(self) -> None:
+        self._env, self._made = symbolic_shapes.ShapeEnv(), list[Any]()
+        self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
+
+    def new(self, value: int) -> Any:
+        from torch._dynamo.source import ConstantSource
+
+        source = ConstantSource(f"n{len(self._made)}")
+        symbol = self._env.create_symbol(value, source, symbolic_shapes.DimDynamic.DUCK)
+        self._made.append(self._env.create_symintnode(symbol, hint=value, source=source))
+        return self._made[-1]
+
+    def guards(self) -> Callable[[Sequence[int]], bool]:
+        """Whether what was traced holds for other values too."""
+        code = self._env.produce_guards_expression(self._made, ignore_static=False)
+        evaluate = self._env.evaluate_guards_expression
+        cached = lru_cache(256)(lambda values: not code or evaluate(code, values))
+        return lambda values: cached(tuple(values))

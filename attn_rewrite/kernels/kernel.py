@@ -8,6 +8,8 @@ from torch import Tensor
 
 from attn_rewrite.kernels.problem import Gradients, Problem
 
+Tuning = tuple[int, ...]
+
 
 class Speed(IntEnum):
     """How a kernel compares with the others on one problem. `auto` takes the highest."""
@@ -36,3 +38,7 @@ class Kernel(NamedTuple):
     is_sparse: Callable[[Problem], bool] | None = None
     # Differentiable PyTorch code to run in place of the op. It returns None to leave a problem.
     composite: Callable[[Problem], Tensor | None] | None = None
+    # Runs ahead of the op, in the graph. It may append operands, which layers can then share.
+    prepare: Callable[[Problem], Problem] = lambda problem: problem
+    # For tuning, given whether it trains: for each knob, settings to add to `Attention.tuning`
+    knobs: Callable[[Problem, bool], Sequence[Sequence[Tuning]]] = lambda problem, trains: ()

@@ -6,15 +6,19 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_rewrite.internals import operators, symbolics
+from attn_rewrite.internals import ambient, operators, symbolics
+from attn_rewrite.kernels.bounds import check_bounds, wary_if_lifted
+from attn_rewrite.kernels.derivatives import last_derivative
+from attn_rewrite.kernels.kernel import Kernel
 from attn_rewrite.kernels.problem import RESULTS, Problem
-from attn_rewrite.kernels.registry import KERNELS
+from attn_rewrite.kernels.registry import KERNELS, choose
 from attn_rewrite.spec.attention import Attention
 
 _QKV = RESULTS[1:]
@@ -23,7 +27,7 @@ _INPUTS = (
     "Tensor[] operands, SymInt[] sizes, int[] layout"
 )
 _SAVED = "Tensor out, Tensor statistics, Tensor grad_out, int[] wanted"
-_library = torch.library.Library("attn_rewrite", "DEF")
+_library = torch.library.Library("attn_rewrite", "FRAGMENT")
 _library.define(f"attention({_INPUTS}) -> Tensor")
 _library.define(f"attention_forward({_INPUTS}) -> (Tensor, Tensor)")
 _library.define(f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]")
@@ -32,14 +36,15 @@ _BACKWARD = torch.ops.attn_rewrite.attention_backward.default
 
 
 def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) -> Tensor:
-    """Run `problem` on the named kernel, differentiably.
+    """Run `problem` differentiably, on the named kernel or the one that "auto" finds at each call.
 
     `order` lays the result's batch and query axes out in memory, by default as the queries' are.
     Each gradient is laid out as its input is, so that the views behind that input cost no copy.
     """
-    composite, p = KERNELS[kernel].composite, problem
+    composite, p = kernel != "auto" and KERNELS[kernel].composite, problem
     if composite and not _is_empty(p) and (out := composite(p)) is not None:
         return out
+    p = p if kernel == "auto" else KERNELS[kernel].prepare(p)
     traced = type(p.q) is not Tensor
     strides = p.q.stride(), p.k.stride(), p.v.stride()
     q, k, v = map(_memory_order, map(_hints, strides) if traced else strides)
@@ -51,7 +56,9 @@ def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) ->
 def read_call(args: Sequence[Any]) -> tuple[str, Problem, Tensor | None, Sequence[int]]:
     """The kernel, the problem, and `grad_out` and `wanted` if any, from an op's arguments."""
     grad_out, wanted = args[11:] or (None, ())
-    return args[0], Problem(Attention.parse(args[1]), *args[2:9]), grad_out, wanted
+    kernel, spec, q, k, v, sink, operands, sizes, layout = args[:9]
+    lists = operands or (), sizes or (), layout  # AOTInductor passes an empty one as None
+    return kernel, Problem(Attention.parse(spec), q, k, v, sink, *lists), grad_out, wanted
 
 
 def _hints(strides: Sequence[int]) -> tuple[int, ...]:
@@ -87,21 +94,35 @@ def _memory_is_in(order: tuple[int, ...], shape: Sequence[int], strides: Sequenc
     return all(shape[axis] == 1 or strides[axis] == size for axis, size in pairs)
 
 
+def _settled(name: str, problem: Problem) -> tuple[Kernel, Problem]:
+    """The kernel and the problem to run, given what the operands now hold."""
+    wary = wary_if_lifted(problem) if problem.spec.lifts else problem
+    if name != "auto" and wary is problem:
+        return KERNELS[name], problem
+    problem = replace(wary, operands=wary.operands[: wary.spec.operand_count])  # unprepared
+    if name == "auto" or KERNELS[name].obstacle(problem):
+        name = choose("auto", problem, in_op=True)
+    return KERNELS[name], KERNELS[name].prepare(problem)
+
+
 def _forward(*args: Any) -> tuple[Tensor, Tensor]:
-    kernel, problem, _, _ = read_call(args)
+    name, problem, _, _ = read_call(args)
     if _is_empty(problem):
         return problem.new_output().zero_(), problem.new_statistics().zero_()
     with operators.no_autocast(), operators.no_autograd():
-        out, statistics = KERNELS[kernel].forward(problem)
+        check_bounds(problem)
+        kernel, problem = _settled(name, problem)
+        out, statistics = kernel.forward(problem)
         return _conformed(out, problem.v.dtype, problem.order("out")), statistics
 
 
 def _backward(*args: Any) -> list[Tensor]:
-    kernel, problem, _, wanted = read_call(args)
+    name, problem, _, wanted = read_call(args)
     if _is_empty(problem):
         return [x.zero_() for x in _fake_backward(*args)]
     with operators.no_autocast(), operators.no_autograd():
-        d = KERNELS[kernel].backward(problem, *args[9:])
+        kernel, problem = _settled(name, problem)
+        d = kernel.backward(problem, *args[9:])
     qkv = [_conformed(getattr(d, x), getattr(problem, x).dtype, problem.order(x)) for x in _QKV]
     rest = [*([] if d.sink is None else [d.sink]), *(d.operands[n] for n in wanted)]
     pairs = zip(rest, _beyond_qkv(problem, wanted), strict=True)
@@ -132,15 +153,20 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, settings: Any, *tensors: Any) -> Tensor:
         ctx.settings = kernel, spec, sizes, layout = settings
         out, statistics = _FORWARD(kernel, spec, *tensors[:4], tensors[4:], sizes, layout)
-        ctx.save_for_backward(out, statistics, *tensors)
+        ctx.save_for_backward(
+            out, statistics, *(x if x is None else ambient.saveable(x) for x in tensors)
+        )
+        ctx.set_materialize_grads(False)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad_out is None:
+            return (None,) * len(ctx.needs_input_grad)
         wanted = [n for n, needed in enumerate(ctx.needs_input_grad[5:]) if needed]
         saved = ctx.saved_tensors
-        last = _LastDerivative.apply if torch.is_grad_enabled() else _gradients
-        dq, dk, dv, *rest = last(ctx.settings, wanted, grad_out, *saved)
+        gradients = partial(_gradients, ctx.settings, wanted)
+        dq, dk, dv, *rest = last_derivative(gradients, grad_out, *saved)
         dsink = None if saved[5] is None else rest.pop(0)
         by_number = dict(zip(wanted, rest, strict=True))
         return None, dq, dk, dv, dsink, *map(by_number.get, range(len(saved) - 6))
@@ -150,16 +176,6 @@ def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) 
     (kernel, spec, sizes, layout), (out, statistics, *tensors) = settings, saved
     inputs = kernel, spec, *tensors[:4], tensors[4:], sizes, layout
     return tuple(_BACKWARD(*inputs, out, statistics, grad_out, wanted))
-
-
-class _LastDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> Any:
-        return _gradients(*args)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> None:
-        raise NotImplementedError("fused attention has no second derivative")
 
 
 _library.impl("attention", _attention, "CompositeImplicitAutograd")

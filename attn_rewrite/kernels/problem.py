@@ -13,7 +13,7 @@ Result = Literal["out", "q", "k", "v"]
 RESULTS: tuple[Result, ...] = get_args(Result)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # never changed; freezing it would slow every call
 class Problem:
     """Tensors may have any strides.
 
@@ -58,12 +58,17 @@ class Problem:
 
     def new_output(self) -> Tensor:
         """[*batch, queries, value width]"""
-        shape, v = (*self.q.shape[:-1], self.v.shape[-1]), self.v
-        return torch.empty_permuted(shape, self.order("out"), dtype=v.dtype, device=v.device)
+        return self._new(self.v, (*self.q.shape[:-1], self.v.shape[-1]), "out")
 
     def new_gradient(self, of: Result) -> Tensor:
         x: Tensor = getattr(self, of)
-        return torch.empty_permuted(x.shape, self.order(of), dtype=x.dtype, device=x.device)
+        return self._new(x, x.shape, of)
+
+    def _new(self, like: Tensor, shape: Sequence[int], result: Result) -> Tensor:
+        strides, step = [1] * len(shape), 1
+        for axis in reversed(self.order(result)):
+            strides[axis], step = step, step * shape[axis]
+        return like.new_empty_strided(shape, strides)
 
     def new_statistics(self) -> Tensor:
         """[2, *batch, queries], contiguous: a shift and a total for each row.
@@ -95,7 +100,7 @@ def spread(x: Tensor, batch: Sequence[int]) -> Tensor:
 
 def summed(gradient: Tensor, x: Tensor) -> Tensor:
     """The gradient of `x`, from that of `spread(x)`."""
-    for dim, size in enumerate(x.shape[:-2]):
+    for dim, size in enumerate(() if gradient.shape == x.shape else x.shape[:-2]):
         if gradient.shape[dim] != size:
             gradient = gradient.unflatten(dim, (size, -1)).sum(dim + 1)
     return gradient

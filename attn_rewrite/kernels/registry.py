@@ -14,12 +14,16 @@ class KernelUnavailableError(ValueError):
     """A kernel that was asked for by name cannot run this attention."""
 
 
-def choose(requested: str, problem: Problem) -> str:
-    """The name of the kernel to run. Reads shapes and types, never values."""
+def choose(requested: str, problem: Problem, in_op: bool = False) -> str:
+    """The name of the kernel to run. Reads shapes and types, never values.
+
+    Inside the op it is too late for a GPU's composite, which needs autograd.
+    """
     if requested not in CHOICES:
         raise ValueError(f"kernel must be one of {', '.join(CHOICES)}, not {requested!r}")
     if requested == "auto":
-        fastest_first = sorted(KERNELS.values(), key=lambda kernel: -kernel.speed(problem))
+        usable = [x for x in KERNELS.values() if not (in_op and x.composite and problem.q.is_cuda)]
+        fastest_first = sorted(usable, key=lambda kernel: -kernel.speed(problem))
         return next(kernel.name for kernel in fastest_first if kernel.obstacle(problem) is None)
     if why := KERNELS[requested].obstacle(problem):
         raise KernelUnavailableError(f"kernel={requested!r} cannot run this attention: {why}")

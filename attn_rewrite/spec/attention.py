@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 
 import torch
 
 from attn_rewrite.spec.expr import TRUE, Expr, dtype_name, node, walk
-from attn_rewrite.spec.visibility import SCORE_LIMIT, Visibility
+from attn_rewrite.spec.visibility import SCORE_LIMIT, Visibility, lifts
 
-# Raise this whenever the op's results change in meaning, shape or strides. It is part of each
-# literal, so torch's disk caches cannot serve code that was compiled around an older op.
-VERSION = 1
+# Raise this whenever an op's results change in meaning, shape or strides. It is part of each
+# literal, so torch's disk caches cannot serve code that was compiled around an older op. Saved
+# programs hold literals too, so every version from 2 on must go on being read.
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,34 @@ class Attention:
     scan: bool = True  # whether stored [query, key] tensors are worth searching for hidden pairs
     largest_product: float = SCORE_LIMIT  # of a query and a key; less where they are float16
     scattered: bool = False  # another hint: the stored mask leaves few pairs in each block
+    wary: bool = False  # whether a term in `lifts` may be large enough to cancel a finite mask
+    tuning: tuple[int, ...] = ()  # a last hint: settings that were timed, in the kernel's own terms
 
     @cached_property
     def visibility(self) -> Visibility:
-        visibility = Visibility.of(self.score, self.largest_product)
+        visibility = Visibility.of(self.score, self.largest_product, self.wary)
         return visibility if self.scan else replace(visibility, by_pair=TRUE)
+
+    @cached_property
+    def lifts(self) -> tuple[Expr, ...]:
+        """The terms that `visibility` takes to be below SCORE_LIMIT in sum."""
+        if self.wary or self.visibility == replace(self, wary=True).visibility:
+            return ()
+        return lifts(self.score)
+
+    @cached_property
+    def operand_count(self) -> int:
+        loads = (x.number for x in walk(self.score, self.weight) if x.op == "load")
+        return 1 + max(loads, default=-1)
+
+    @cached_property
+    def lookups(self) -> tuple[tuple[Expr, int], ...]:
+        """Each load and dimension whose position is computed, and so may be out of bounds.
+
+        A load comes after those that its positions read.
+        """
+        loads = [x for x in walk(self.score, self.weight) if x.op == "load"]
+        return tuple((x, dim) for x in loads for dim, at in enumerate(x.args) if at.op != "axis")
 
     @cached_property
     def literal(self) -> str:
@@ -44,20 +68,28 @@ class Attention:
         order = {expr: n for n, expr in enumerate(walk(self.score, self.weight))}
         nodes = [(e.op, dtype_name(e.dtype), e.value, *map(order.get, e.args)) for e in order]
         roots = order[self.score], order[self.weight]
-        rest = self.empty_rows_zero, self.diagonals, self.scan, self.largest_product, self.scattered
+        rest = [getattr(self, field.name) for field in fields(self)[2:]]
         return json.dumps([VERSION, nodes, roots, *rest], separators=(",", ":"))
 
     @staticmethod
     @lru_cache(1024)
     def parse(literal: str) -> Attention:
-        version, *fields = json.loads(literal)
-        if version != VERSION:
-            raise ValueError("this graph was rewritten by another release of attn_rewrite")
-        rows, (score, weight), empty_rows_zero, diagonals, *rest = fields
+        version, *saved = json.loads(literal)
+        check_version(version)
+        rows, (score, weight), *rest = saved
         nodes: list[Expr] = []
         for op, dtype, value, *args in rows:
             nodes.append(node(op, getattr(torch, dtype), *(nodes[n] for n in args), value=value))
-        return Attention(nodes[score], nodes[weight], empty_rows_zero, tuple(diagonals), *rest)
+        rest = [tuple(x) if isinstance(x, list) else x for x in rest]
+        return Attention(nodes[score], nodes[weight], *rest)
+
+
+def check_version(version: object) -> None:
+    if version != VERSION:
+        newer = isinstance(version, int) and version > VERSION
+        remedy = "a newer release of attn_rewrite: upgrade to run it"
+        older = "an older release of attn_rewrite: rewrite the original again"
+        raise ValueError(f"this graph was rewritten by {remedy if newer else older}")
 
 
 def scale_of(score: Expr) -> float | None:

@@ -1,6 +1,8 @@
-"""Weights as a linear combination of softmaxes, which is what lets a kernel normalise last."""
+"""Linear combinations: of softmaxes, which let a kernel normalise last, and of products."""
 
-from attn_rewrite.spec.algebra import call, cast
+import math
+
+from attn_rewrite.spec.algebra import call, cast, substitute
 from attn_rewrite.spec.expr import Expr, walk
 
 
@@ -43,3 +45,34 @@ def _is_nan(condition: Expr, softmax: Expr) -> bool:
     if not (alone and condition.op in ("ne", "eq") and condition.args[0] is condition.args[1]):
         return False
     return linear_part(condition.args[0], softmax) is not None
+
+
+def as_one_product(score: Expr) -> tuple[Expr, dict[Expr, float]] | None:
+    """If `score` reads several products only through one weighted sum of them, that sum.
+
+    Returns `score` over the first product alone, and the weights, of which the first is 1.
+    """
+    sums = {x: found for x in walk(score, into=lambda x: not _weights(x)) if (found := _weights(x))}
+    first, *_ = leaves = [x for x in walk(score) if x.op == "score"]
+    if not all(found.get(first) for found in sums.values()):
+        return None
+    ratios = {tuple(found.get(x, 0) / found[first] for x in leaves) for found in sums.values()}
+    if len(ratios) != 1:
+        return None
+    scaled = {x: call("mul", first, found[first]) for x, found in sums.items()}
+    return substitute(score, scaled), dict(zip(leaves, ratios.pop(), strict=True))
+
+
+def _weights(x: Expr) -> dict[Expr, float]:
+    """Of each product, if `x` is a weighted sum of products. Otherwise empty."""
+    match x.op, x.args:
+        case "score", _:
+            return {x: 1.0}
+        case "neg", (a,):
+            return {leaf: -weight for leaf, weight in _weights(a).items()}
+        case "mul", (a, Expr("const") as c) if math.isfinite(c.constant or math.inf):
+            return {leaf: weight * (c.constant or 0) for leaf, weight in _weights(a).items()}
+        case "add" | "sub", (a, b) if (left := _weights(a)) and (right := _weights(b)):
+            sign = 1 if x.op == "add" else -1
+            return {leaf: left.get(leaf, 0) + sign * right.get(leaf, 0) for leaf in left | right}
+    return {}

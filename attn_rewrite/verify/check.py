@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.replace.fusion import Fusion, Symbols
-from attn_rewrite.graph.site import Site
+from attn_rewrite.graph.replace.fusion import Replacement, Symbols
+from attn_rewrite.graph.site import Replaced, Site
 from attn_rewrite.graph.splice import concrete
-from attn_rewrite.verify.compare import Difference, compare, rounding
+from attn_rewrite.verify.compare import Difference, compare, cotangents, tolerance
 from attn_rewrite.verify.replay import Replay, Window
 
 BUDGET = 2**22  # scores held at once; the original keeps several tensors of this size
@@ -29,7 +29,7 @@ class Verdict:
     output: Tensor
 
 
-def boundary(site: Site) -> list[Node]:
+def boundary(site: Replaced) -> list[Node]:
     """The values from which both the original nodes and the fused call can be computed."""
     edge = set(site.inputs) - site.interior
 
@@ -43,13 +43,33 @@ def boundary(site: Site) -> list[Node]:
 
 
 def check(
-    fusion: Fusion,
+    fusion: Replacement,
     values: Mapping[Node, Any],
     symbols: Symbols,
     needs_grad: Collection[Node],
     edits: Edits,
 ) -> Verdict:
-    """`values` holds the boundary. Gradients are compared for the nodes in `needs_grad`."""
+    """`values` holds the boundary. Gradients are compared for the nodes in `needs_grad`.
+
+    In half precision the original's error, which bounds ours, can be small by luck. A fault shows
+    under any cotangent, so a gradient that fails is given two more, and must pass both.
+    """
+    verdicts = (_once(fusion, values, symbols, needs_grad, edits, draw) for draw in range(3))
+    first = next(verdicts)
+    if first.passed or first.difference.name == "output" or _tolerance(fusion.site) < 2**-10:
+        return first
+    second = next(verdicts)
+    return second if second.passed and next(verdicts).passed else first
+
+
+def _once(
+    fusion: Replacement,
+    values: Mapping[Node, Any],
+    symbols: Symbols,
+    needs_grad: Collection[Node],
+    edits: Edits,
+    draw: int,
+) -> Verdict:
     site = fusion.site
     leaves = {
         node: x.detach().requires_grad_(node in needs_grad and x.is_floating_point())
@@ -67,10 +87,9 @@ def check(
         return torch.cat(parts, site.query_dim or 0) if len(parts) > 1 else parts[0]
 
     def results(out: Tensor) -> dict[str, Tensor]:
-        found = {"output": out.detach()}
-        if sources:
-            noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-            cotangent = noise.to(nodes.dtype(site.output)).to(out)
+        found = {"output": out.detach() if out.is_floating_point() else out.double()}
+        if sources and out.requires_grad:
+            cotangent = cotangents([out], nodes.dtype(site.output), draw)
             grads = torch.autograd.grad(
                 out, list(sources.values()), cotangent, materialize_grads=True
             )
@@ -91,9 +110,10 @@ def check(
     return Verdict(passed, difference, rows or None, output.detach())
 
 
-def _windows(site: Site, symbols: Symbols) -> list[Window | None]:
+def _windows(site: Replaced, symbols: Symbols) -> list[Window | None]:
     """Everything, or the first, middle and last rows."""
-    scores = sum(math.prod(concrete(nodes.shape(term.softmax), symbols)) for term in site.terms)
+    held = filter(nodes.is_tensor, [site.anchor, *site.interior - {site.output}])
+    scores = max(math.prod(concrete(nodes.shape(x), symbols)) for x in held)
     if site.query_dim is None or scores <= BUDGET:
         return [None]
     queries = concrete(nodes.shape(site.output), symbols)[site.query_dim]
@@ -103,7 +123,7 @@ def _windows(site: Site, symbols: Symbols) -> list[Window | None]:
 
 
 def _allow_departures(
-    site: Site,
+    site: Replaced,
     got: dict[str, Tensor],
     want: dict[str, Tensor],
     values: Mapping[Node, Any],
@@ -130,15 +150,13 @@ def _allow_departures(
             got[name], want[name] = got[name].masked_fill(free, 0), want[name].masked_fill(free, 0)
 
 
-def _tolerance(site: Site) -> float:
-    dtypes = {nodes.dtype(node) for node in (site.output, *site.chain)}
-    if nodes.value(site.output).is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)  # which has TF32's precision
-    return max(rounding(dtype) for dtype in dtypes if dtype.is_floating_point)
+def _tolerance(site: Replaced) -> float:
+    tensors = filter(nodes.is_tensor, (site.output, *site.chain))
+    return tolerance(map(nodes.dtype, tensors), nodes.value(site.output).device)
 
 
-def _label(site: Site, node: Node) -> str:
-    roles = {site.v.node: "v"} | {
+def _label(site: Replaced, node: Node) -> str:
+    roles = ({site.v.node: "v"} if isinstance(site, Site) else {}) | {
         x: role for m in site.terms for x, role in ((m.k.node, "k"), (m.q.node, "q"))
     }
     return f"the gradient of {roles.get(node, 'operand')} ({node.name})"

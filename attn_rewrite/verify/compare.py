@@ -1,7 +1,7 @@
 """Whether two computations of the same tensors agree."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -30,6 +30,30 @@ def rounding(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * (2 if dtype.itemsize <= 2 else 256)
 
 
+def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+    """For a computation in these types."""
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        floats.append(torch.float16)  # which has TF32's precision
+    return max(map(rounding, floats), default=0.0)
+
+
+def cotangents(
+    results: Iterable[Tensor], dtype: torch.dtype | None = None, draw: int = 0
+) -> list[Tensor]:
+    """The same for both sides, and not from the model's random stream. `dtype` rounds them."""
+    noise = torch.Generator().manual_seed(draw)
+    return [
+        torch.randn(x.shape, generator=noise, device="cpu").to(dtype or x.dtype).to(x)
+        for x in results
+    ]
+
+
+def gradient_scale(results: Results) -> float:
+    """A gradient that is zero but for cancellation is measured against the other results."""
+    return max(map(magnitude, results.values()), default=0.0) / 4
+
+
 def magnitude(x: Tensor) -> float:
     return x.detach().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0.0
 
@@ -52,12 +76,11 @@ def compare(
 
     Returns the first difference that fails, or else the largest.
     """
-    # A gradient that is zero but for cancellation borrows its scale from the other results.
-    peers = max(map(magnitude, want.values()))
+    least = gradient_scale(want)
     truth: Results | None = None
     differences = []
     for name in want:
-        scale = 0.0 if name == "output" else peers / 4
+        scale = 0.0 if name == "output" else least
         found = difference(name, got[name], want[name], scale)
         if found.error > tolerance:
             truth = truth or exact()

@@ -1,10 +1,11 @@
 """Running the graph up to its sites without leaving a trace.
 
-Inputs that the graph writes are copied, random state is restored, and collectives never start.
+Inputs that the graph writes are copied, random state is restored, collectives never start, and
+custom operators never run.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,51 +13,55 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.effects import Effects, Inputs
-from attn_rewrite.internals import dispatch, operators, symbolics, trees
+from attn_rewrite.graph.effects import FOREIGN, Effects, Inputs
+from attn_rewrite.graph.splice import symbol_nodes
+from attn_rewrite.internals import ambient, dispatch, operators, symbolics, trees
+from attn_rewrite.verify.stand_in import repeated, stand_in
 
 
-def dry_run(
-    module: GraphModule,
-    inputs: Sequence[Any],
-    stops: Inputs,
-    visit: Callable[[Node, Mapping[Node, Any]], Any],
-) -> None:
-    """A node in `stops` needs the nodes listed there, and gets `visit(node, values)`."""
-    effects = Effects(module.graph)
-    live = effects.live(stops, roots=stops)
-    order = [node for node in effects.nodes if node in live]
-    last_user = {arg: node for node in order for arg in stops.get(node, node.all_input_nodes)}
-    machine = Interpreter(module)
-    devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-    alone = LocalCollectives() if _distributed() else contextlib.nullcontext()
-    with torch.no_grad(), torch.random.fork_rng(devices), alone:
-        for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            machine.env[node] = symbolics.hint(x) if isinstance(x, torch.SymInt) else x
-        for node in order:
-            if node in stops:
-                machine.env[node] = visit(node, machine.env)
-            elif node.op != "placeholder":
-                with autocast_of(node):
-                    machine.env[node] = machine.run_node(node)
-            if node.op in ("placeholder", "get_attr") and effects.is_written(node):
-                machine.env[node] = machine.env[node].clone()
-            for arg in stops.get(node, node.all_input_nodes):
-                if last_user[arg] is node and arg.op != "placeholder":
-                    machine.env.pop(arg, None)
+class DryRun:
+    def __init__(self, module: GraphModule) -> None:
+        self.effects, self.machine = Effects(module.graph), Interpreter(module)
+        self.symbolic = symbol_nodes(module.graph)
+        self.skipped: list[Node] = []  # so far, the nodes whose values were made up
 
+    @property
+    def symbols(self) -> dict[Any, int]:
+        env = self.machine.env
+        return {symbol: env[node] for symbol, node in self.symbolic.items() if node in env}
 
-@contextlib.contextmanager
-def autocast_of(node: Node) -> Iterator[None]:
-    """The autocast state that `node` was traced under, whatever is active now."""
-    wanted = dict(nodes.modes(node).autocast)
-    with contextlib.ExitStack() as stack:
-        for device in wanted.keys() | dict(nodes.Modes.current().autocast).keys():
-            state = torch.autocast(
-                device, wanted.get(device), device in wanted, cache_enabled=False
-            )
-            stack.enter_context(state)
-        yield
+    def run(
+        self, inputs: Sequence[Any], stops: Inputs, visit: Callable[[Node, Mapping[Node, Any]], Any]
+    ) -> None:
+        """A node in `stops` needs the nodes listed there, and gets `visit(node, values)`."""
+        live, env = self.effects.live(stops, roots=stops), self.machine.env
+        order = [node for node in self.effects.nodes if node in live]
+        last_user = {arg: node for node in order for arg in stops.get(node, node.all_input_nodes)}
+        env.update(zip(self.machine.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        devices = {x.device for x in inputs if isinstance(x, Tensor) and x.is_cuda}
+        alone = LocalCollectives() if _distributed() else contextlib.nullcontext()
+        with torch.no_grad(), torch.random.fork_rng(devices), alone:
+            for node in order:
+                env[node] = visit(node, env) if node in stops else self._value(node)
+                for arg in stops.get(node, node.all_input_nodes):
+                    if last_user[arg] is node and isinstance(env[arg], Tensor | tuple | list):
+                        del env[arg]
+
+    def _value(self, node: Node) -> Any:
+        if node.op in ("placeholder", "get_attr"):
+            x = self.machine.env[node] if node.op == "placeholder" else self.machine.run_node(node)
+            if isinstance(x, Tensor):
+                return x.clone() if self.effects.is_written(node) else ambient.saveable(x)
+            if isinstance(x, torch.Generator):
+                return x.clone_state()
+            return symbolics.hint(x) if isinstance(x, torch.SymInt) else x
+        # Nothing here records a graph for `autograd.grad` to follow.
+        if node.meta.get(FOREIGN) or node.target is torch.autograd.grad:
+            self.skipped.append(node)
+            arguments = [self.machine.env[x] for x in node.all_input_nodes]
+            return stand_in(node, arguments, self.symbols)
+        with nodes.modes(node)._replace(grad=False).entered():
+            return self.machine.run_node(node)
 
 
 def _distributed() -> bool:
@@ -73,9 +78,4 @@ class LocalCollectives(dispatch.TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         local = next(x for x in trees.tree_leaves(args) if isinstance(x, Tensor))
         shapes = func(*trees.tree_map_only(Tensor, lambda x: x.to("meta"), args), **(kwargs or {}))
-
-        def filled(like: Tensor) -> Tensor:
-            copies = -(-like.numel() // max(1, local.numel()))
-            return local.flatten().repeat(copies)[: like.numel()].view(like.shape)
-
-        return trees.tree_map_only(Tensor, filled, shapes)
+        return trees.tree_map_only(Tensor, lambda like: repeated(local, like.shape), shapes)

@@ -9,7 +9,7 @@ from torch.fx import Node
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.match.approximate import PENALTY
 from attn_rewrite.graph.replace.fusion import Symbols
-from attn_rewrite.graph.site import Site, SoftmaxTerm
+from attn_rewrite.graph.site import Replaced, SoftmaxTerm
 from attn_rewrite.graph.splice import concrete
 from attn_rewrite.verify.replay import Window
 
@@ -17,7 +17,7 @@ from attn_rewrite.verify.replay import Window
 class Restriction:
     """Written apart from the kernels' expression of the pattern, so that each checks the other."""
 
-    def __init__(self, site: Site, symbols: Symbols, window: int | None) -> None:
+    def __init__(self, site: Replaced, symbols: Symbols, window: int | None) -> None:
         self.symbols, self.window = symbols, window
         self.edits: dict[Node, Callable[[Tensor, Window | None], Tensor]] = {
             term.scores: lambda x, rows, term=term: self._restrict(term, x, rows)  # type: ignore[misc]

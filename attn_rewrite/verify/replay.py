@@ -15,18 +15,19 @@ from torch.fx import Interpreter, Node
 from torch.fx.node import map_arg
 
 from attn_rewrite.graph import nodes, views
-from attn_rewrite.graph.match.contraction import contraction
+from attn_rewrite.graph.match.contraction import PRODUCTS, contraction
 from attn_rewrite.graph.match.elements import CONVERSIONS, FILLS
 from attn_rewrite.graph.match.lookups import LOOKUPS
 from attn_rewrite.graph.match.pointwise import RULES
 from attn_rewrite.graph.nodes import is_tensor, name
 from attn_rewrite.graph.splice import concrete
 from attn_rewrite.internals import operators, trees
-from attn_rewrite.verify.dry_run import autocast_of
 
 _ALONG_A_DIMENSION = frozenset(
     {"softmax", "safe_softmax", "special_softmax", "log_softmax", "special_log_softmax"}
     | {"sum", "amax", "max", "logsumexp", "cat", "concat", "flip", "repeat_interleave"}
+    | {"mean", "amin", "min", "any", "all", "cumsum", "cumprod", "topk", "sort", "slice_scatter"}
+    | {"split", "split_with_sizes", "chunk"}
 )
 _ELEMENTWISE = RULES.keys() | CONVERSIONS | {"nan_to_num", "dropout", "getitem", "copy"}
 
@@ -39,7 +40,9 @@ class Window(NamedTuple):
     length: int
     blocks: int = 1
 
-    def of(self, x: Tensor) -> Tensor:
+    def of(self, x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return [*map(self.of, x)]
         blocks = x.unflatten(self.dim, (self.blocks, -1))
         return blocks.narrow(self.dim + 1, self.start, self.length).flatten(self.dim, self.dim + 1)
 
@@ -101,10 +104,8 @@ class Replay:
             args[first] = args[first].clone()
         if self.exact:
             args = _in_float64(node, args)
-        with (
-            autocast_of(node),
-            torch.set_grad_enabled(torch.is_grad_enabled() and nodes.modes(node).grad),
-        ):
+        modes = nodes.modes(node)
+        with modes._replace(grad=modes.grad and torch.is_grad_enabled()).entered():
             return operators.call_by_name(node.target, args)
 
     def _part(self, node: Node, window: Window) -> Any:
@@ -137,7 +138,7 @@ class Replay:
             return torch.ones(part, dtype=nodes.dtype(node), device=nodes.value(node).device).fill_(
                 fill
             )
-        elif op == "empty":
+        elif op in ("empty", "new_empty"):
             return torch.empty(part, dtype=nodes.dtype(node), device=nodes.value(node).device)
         elif op in ("tril", "triu") and window.blocks == 1:
             shift = {len(shape) - 2: window.start, len(shape) - 1: -window.start}.get(dim, 0)
@@ -150,6 +151,15 @@ class Replay:
             if args.get("step", 1) == 1 and window.blocks == 1:
                 start = slice(map_arg(args["start"], self), None).indices(self._shape(x)[dim])[0]
                 return self(x, window._replace(start=window.start + start))
+        elif op in ("pad", "constant_pad_nd", "linear"):
+            if dim < len(shape) - len(args.get("pad", "..")) // 2:
+                return self._call(node, lambda arg: aligned(arg) if arg is x else self(arg))
+            if op != "linear" and window.blocks == 1 and args.get("mode", "constant") == "constant":
+                return self._padded(node, window)
+        elif op == "cdist" and dim == len(shape) - 2:
+            return self._call(node, self, x1=aligned(args["x1"]))
+        elif op == "matmul" and len(self._shape(args["other"])) == 1:
+            return self._call(node, self, self=self(x, window))
         elif op == "repeat":
             if map_arg(args["repeats"], self)[dim] == 1:
                 return self._call(node, aligned)
@@ -161,9 +171,11 @@ class Replay:
                 return self._call(node, lambda arg: aligned(arg, kept[dim] - rank))
             if dim in kept:
                 return self._call(node, aligned)
-        elif op in _ELEMENTWISE:
+            if op == "slice_scatter" and window.blocks == 1 and args["step"] == 1:
+                return self._overlaid(node, window)
+        elif op in _ELEMENTWISE or operators.is_pointwise(node.target):
             return self._call(node, aligned)
-        elif product := contraction(node):
+        elif op in PRODUCTS and (product := contraction(node)):
             label = product.labels[dim]
             factors = [
                 aligned(f.node, f.labels.index(label) - len(f.labels))
@@ -179,6 +191,30 @@ class Replay:
         elif op in LOOKUPS and (found := self._lookup(node, window, aligned)) is not None:
             return found
         return window.of(self(node))
+
+    def _padded(self, node: Node, window: Window) -> Tensor:
+        args, at = nodes.arguments(node), 2 * (len(self._shape(node)) - 1 - window.dim)
+        amounts, size = list(map_arg(args["pad"], self)), self._shape(args["self"])[window.dim]
+        first = window.start - amounts[at]  # in the input, which may lie before its start
+        start = min(max(first, 0), size - 1)
+        stop = max(min(first + window.length, size), start + 1)
+        amounts[at : at + 2] = start - first, first + window.length - stop
+        part = self(args["self"], Window(window.dim, start, stop - start))
+        wide = torch.constant_pad_nd(
+            part, [max(n, 0) for n in amounts], map_arg(args["value"], self) or 0
+        )
+        return torch.constant_pad_nd(wide, [min(n, 0) for n in amounts])
+
+    def _overlaid(self, node: Node, window: Window) -> Tensor:
+        args, dim = nodes.arguments(node), window.dim
+        first = slice(map_arg(args["start"], self), None).indices(self._shape(node)[dim])[0]
+        start = max(first, window.start)
+        stop = min(first + self._shape(args["src"])[dim], window.start + window.length)
+        under = self(args["self"], window).contiguous()
+        if start >= stop:
+            return under
+        over = self(args["src"], Window(dim, start - first, stop - start))
+        return under.slice_scatter(over, dim, start - window.start, stop - window.start)
 
     def _lookup(self, node: Node, window: Window, aligned: Callable[..., Any]) -> Any:
         op, args, rank = name(node), nodes.arguments(node), len(self._shape(node))
@@ -216,13 +252,14 @@ def _before_reshape(window: Window, new: list[int], old: list[int]) -> tuple[Win
 def _in_float64(node: Node, args: dict[str, Any]) -> dict[str, Any]:
     """Products start float64, and whatever takes one in stays there."""
     tensors = [x for x in trees.tree_leaves(args) if isinstance(x, Tensor)]
-    if not (contraction(node) or any(x.dtype == torch.float64 for x in tensors)):
+    is_product = name(node) in PRODUCTS or name(node) in ("cdist", "exp", "softmax")
+    if not (is_product or any(x.dtype == torch.float64 for x in tensors)):
         return args
 
     def wide(x: Any) -> Any:
         if isinstance(x, Tensor) and x.is_floating_point():
             return x.to(
-                nodes.dtype(node) if contraction(node) and x.dtype != torch.float64 else x.dtype
+                nodes.dtype(node) if is_product and x.dtype != torch.float64 else x.dtype
             ).double()
         return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 

@@ -133,6 +133,45 @@ NEAR_MISSES = [
     ("weights", "p = p.reshape(H, B, Q, K).transpose(0, 1)"),
     ("weights", "extra = p.sum(-2)"),
     ("weights", "v = v.clone(); v[0] *= 2"),
+    ("scores", "s = s - s.mT.mean(-1, keepdim=True).mT.cumsum(-1)"),
+    ("weights", "p = p / p.sum(-2, keepdim=True).add(1)"),
+]
+# Research spellings, which a kernel or a region must take: (the step it follows, the code)
+ROW_WISE = [
+    ("scores", "s = s + 0.5 * (q.flip(-1) @ k.sin().mT)"),
+    ("scores", "s = s - (q[..., None, :] * k.cos()[:, :, None]).sum(-1)"),
+    ("scores", "s = s - (q[..., None, :] - k[:, :, None]).square().mean(-1)"),
+    ("scores", "s = s + F.pad(q @ k.mT, (1, 0)).view(B, H, K + 1, Q)[:, :, 1:].view_as(s)"),
+    ("scores", "s = s + F.pad(q @ k.mT, (0, 0, 1, 0))[:, :, :-1]"),
+    ("scores", "s = s + torch.einsum('bhid,ijd->bhij', q, {vectors}[(i - j).clamp(-4, 4) + 4])"),
+    ("scores", "s = s + (q @ {vectors}.T).gather(-1, ((i - j) % 9).expand(B, H, Q, K))"),
+    ("scores", "s = s.contiguous().clone(); s[:, :, 1:, 1:] += {column}[..., 1:]"),
+    ("scores", "s = s.contiguous().clone(); s.flatten(0, 1)[-1, :, 0].fill_(0.5)"),
+    ("scores", "s = s - s.sigmoid().flip(-1).cumsum(-1).flip(-1) / K"),
+    ("weights", "p = torch.einsum('bhij,hg->bgij', p, {mix})"),
+    ("weights", "p = F.linear(p.permute(0, 2, 3, 1), {mix}).permute(0, 3, 1, 2)"),
+    ("weights", "p = F.conv2d(p, {mix}[..., None, None])"),
+    ("weights", "p = p * {column}.abs(); p = p / (p.sum(-1, keepdim=True) + 1e-2)"),
+    ("weights", "p = s.sigmoid() + p"),
+    ("weights", "p = (p * p).tril(1)"),
+    ("weights", "p = torch.cat([p[..., 1::2], p[..., ::2]], -1)"),
+    ("weights", "p = torch.cat(p.split([1, K - 1], -1)[::-1], -1)"),
+    ("weights", "extra = p.sum((1, 2))"),
+    ("weights", "extra = p.square().mean()"),
+    ("weights", "extra = p.mT @ q"),
+    ("weights", "extra = p[:, :, -1].clone()"),
+    ("weights", "extra = s.logsumexp(-1)"),
+    ("weights", "extra = p"),
+    ("weights", "extra = p.mean(1)"),
+]
+# Around the site: (before it, after it). `state` is an argument that needs no gradient.
+EFFECTS = [
+    ("state[..., :1] = q.detach().mean()", ""),
+    ("", "state.mul_(0.5)"),
+    ("state.add_(1)", "state.copy_(state.flip(-1))"),
+    ("k = k * 1", "k.register_hook(lambda g: g / 4) if k.requires_grad else None"),
+    ("", "out = out.mul_(2)"),
+    ("", ""),
 ]
 
 
@@ -140,7 +179,8 @@ NEAR_MISSES = [
 class Program:
     source: str
     args: list
-    fusable: bool
+    fusable: bool  # as one site
+    linear: bool  # whether nothing may stay quadratic
 
     @property
     def function(self):
@@ -152,7 +192,7 @@ class Program:
 class _Arguments(dict):
     """Makes a new argument of the kind named by each `{field}` in a template."""
 
-    def __init__(self, rng, dtype, b, h, q, k):
+    def __init__(self, rng, dtype, b, h, q, k, d):
         self.rng, self.dtype, self.tensors = rng, dtype, {}
         self.b, self.k, self.n = b, k, max(q, k) + 1
         self.shapes = {
@@ -164,6 +204,8 @@ class _Arguments(dict):
             "row9": (b, h, q, 9),
             "column": (b, 1, 1, k),
             "table": (9, h),
+            "vectors": (9, d),
+            "mix": (h, h),
         }
 
     def add(self, x):
@@ -197,7 +239,7 @@ def generate(seed, dtypes=(torch.float32,) * 5 + (torch.float64, torch.float16, 
     k = rng.choice([2, 4, 19, 70, 150])
     q = rng.choice([k, k, 1, 4, 33])
     groups = rng.choice([g for g in (1, 1, 2, 4) if h % g == 0])
-    arguments = _Arguments(rng, dtype, b, h, q, k)
+    arguments = _Arguments(rng, dtype, b, h, q, k, d)
 
     def tensor(heads, rows, width):
         shape, order = (b, heads, rows, width), rng.sample(range(4), 4)
@@ -224,16 +266,24 @@ def generate(seed, dtypes=(torch.float32,) * 5 + (torch.float64, torch.float16, 
     weights = [rng.choice(SOFTMAXES), *rng.choices(GATES, k=rng.choice([0, 0, 1, 2]))]
     if rng.random() < 0.1:
         weights.append("p = p - {scalar} * (q.flip(-1) @ k.mT).softmax(-1)")
-    fusable = rng.random() < 0.8
-    if not fusable:
-        where, step = rng.choice(NEAR_MISSES)
-        (scores if where == "scores" else weights).append(step)
+    others = rng.choices([[], ROW_WISE, NEAR_MISSES], [5, 3, 2])[0]
+    if others:
+        where, step = rng.choice(others)
+        scores.insert(1, step) if where == "scores" else weights.append(step)
+    before, after = "", ""
+    if rng.random() < 0.3:
+        before, after = rng.choice(EFFECTS)
+        state = torch.randn(rng.choice([(q, k), (b, 1, 1, k)]), dtype=dtype)
+        before = f"state = {arguments.add(state)}; {before}"
+        scores.append("s = s + state")
+    steps = before, *scores, *weights, rng.choice(SUMS), after
     lines = [
         f"k, v = ({share} for x in (k, v))",
         "(B, H, Q, _), K, extra = q.shape, k.shape[2], None",
         "i, j = torch.arange(Q)[:, None], torch.arange(K)",
-        *(line.format_map(arguments) for line in (*scores, *weights, rng.choice(SUMS))),
+        *(line.format_map(arguments) for line in steps if line),
         "return out, extra",
     ]
     header = f"def attention({', '.join(['q', 'k', 'v', *arguments.tensors])}):"
-    return Program("\n    ".join([header, *lines]), [*inputs, *arguments.tensors.values()], fusable)
+    source, args = "\n    ".join([header, *lines]), [*inputs, *arguments.tensors.values()]
+    return Program(source, args, not others, others is ROW_WISE and min(q, k) > 16)

@@ -8,7 +8,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import attn_rewrite
-from tests.support import Compiled, ages, assert_declined, assert_fused, leaf, plain, qkv
+from tests.support import (
+    Compiled,
+    ages,
+    assert_declined,
+    assert_fused,
+    largest_allocation,
+    leaf,
+    plain,
+    qkv,
+)
 
 N = 37
 INF = math.inf
@@ -335,11 +344,6 @@ def overwrites_the_keys(q, k, v):
     return weights @ v
 
 
-def returns_the_weights(q, k, v):
-    weights = (q @ k.mT).softmax(-1)
-    return weights @ v, weights
-
-
 def breaks_midway(q, k, v):
     scores = q @ k.mT
     torch._dynamo.graph_break()
@@ -347,13 +351,8 @@ def breaks_midway(q, k, v):
 
 
 NEAR_MISSES = {
-    "over queries": (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "wrong-axis"),
-    "over heads": (lambda q, k, v: (q @ k.mT).softmax(1) @ v, "wrong-axis"),
-    "cumulative scores": (with_scores(lambda s: s.cumsum(-1)), "not-pointwise"),
-    "mixed heads": (with_weights(lambda p: p.roll(1, 1)), "not-pointwise"),
-    "squared weights": (with_weights(lambda p: p * p), "not-linear"),
-    "smoothed weights": (with_weights(lambda p: p + 0.01), "not-linear"),
-    "returned weights": (returns_the_weights, "weights-escape"),
+    "both axes": (with_weights(lambda p: p.cumsum(-2)), "not-row-wise"),
+    "an unknown step": (with_scores(lambda s: F.avg_pool2d(s, 3, 1, 1)), "not-row-wise"),
     "overwritten keys": (overwrites_the_keys, "input-overwritten"),
     "graph break": (breaks_midway, "graph-break"),
     "vmap": (torch.vmap(plain), "inside-transform"),
@@ -366,9 +365,45 @@ def test_near_miss(function, code):
     assert_declined(function, q.detach(), k.detach(), v, code=code)
 
 
-def test_returned_weights_are_priced():
-    site = assert_declined(returns_the_weights, *qkv(256), code="weights-escape")
-    assert "would save 3.0 MB" in site.findings[0]
+SUMS = {
+    "two products": lambda q, k, v: (q @ k.mT / 3 - v @ q[:1].mT / 5).softmax(-1) @ v,
+    "multiplied and summed": lambda q, k, v: (
+        (q[..., None, :] * k[:, :, None]).sum(-1).softmax(-1)[..., None] * v[:, :, None]
+    ).sum(3),
+    "one map for all heads": lambda q, k, v: plain(q[:, :1], k[:, :1], v),
+}
+
+
+@pytest.mark.parametrize("function", SUMS.values(), ids=SUMS)
+def test_products_that_one_kernel_takes(function):
+    site = assert_fused(function, *qkv(), kernel="tiled")
+    assert (site.kernel, site.findings) == ("tiled", [])
+
+
+def test_scores_carried_from_layer_to_layer():
+    def attention(q, k, v):
+        first = q @ k.mT / 3
+        x = first.softmax(-1) @ v
+        return (x @ k.mT / 3 + first).softmax(-1) @ x
+
+    compiled = Compiled(attention, kernel="tiled").matches_eager(*qkv())
+    assert [(x.kernel, "2 products" in x.recognised) for x in compiled.sites] == [
+        ("tiled", False),
+        ("tiled", True),
+    ]
+
+
+def test_products_that_are_bent_apart_are_not_summed():
+    def attention(q, k, v):
+        return ((q @ k.mT).tanh() + v @ q.mT).softmax(-1) @ v
+
+    assert assert_fused(attention, *qkv()).kernel == "chunked"
+
+
+def test_a_map_shared_by_many_values_is_computed_once():
+    q, k, v = leaf(1, 1, 256, 64), leaf(1, 1, 256, 64), leaf(8, 8, 256, 4)
+    compiled = Compiled(plain).matches_eager(q, k, v)
+    assert largest_allocation(lambda: compiled(q, k, v).sum().backward()) < 64 * q.nbytes / 4
 
 
 @pytest.mark.parametrize(

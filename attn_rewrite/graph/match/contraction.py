@@ -1,14 +1,24 @@
-"""Products of two tensors, all read as einsums."""
+"""Products of tensors, all read as einsums."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch.fx import Node
 
-from attn_rewrite.graph.nodes import Size, arguments, name, shape
+from attn_rewrite.graph.nodes import (
+    Size,
+    arguments,
+    changes_in_place,
+    dtype,
+    is_tensor,
+    modes,
+    name,
+    shape,
+)
 
 PRODUCTS = frozenset({"matmul", "linalg_matmul", "bmm", "mm", "baddbmm", "einsum"})
-Labels = tuple[Hashable, ...]  # letters, and negative numbers for broadcast dimensions
+Labels = tuple[Hashable, ...]  # letters, and numbers for broadcast dimensions
+_EQUATIONS = {"linear": "...ik,jk->...ij", "cdist": "...ik,...jk->...ij", "outer": "i,j->ij"}
 
 
 @dataclass(frozen=True)
@@ -26,38 +36,83 @@ class Contraction:
     left: Factor
     right: Factor
     labels: Labels  # of the result
+    inside: tuple[Node, ...] = ()  # the nodes before the last that spell it
 
     @property
     def summed(self) -> Labels:
-        return tuple(label for label in self.left.labels if label not in self.labels)
+        return tuple(x for x in self.left.labels if x in self.right.labels and x not in self.labels)
+
+
+def is_product(node: Node) -> bool:
+    return name(node) in PRODUCTS or _multiplied_and_summed(node) is not None
 
 
 def contraction(node: Node) -> Contraction | None:
-    """The product that `node` computes. For baddbmm, that is before alpha and the bias."""
+    """The product of two that `node` computes. For baddbmm, that is before alpha and the bias."""
     if name(node) not in PRODUCTS:
+        return _multiplied_and_summed(node)
+    factors, labels = einsum_of(node) or ([], ())
+    if len(factors) != 2 or (name(node) != "einsum" and min(len(x) for _, x in factors) < 2):
         return None
-    args = arguments(node)
-    if name(node) == "einsum":
-        equation, operands = args["equation"].replace(" ", ""), args["tensors"]
-    else:
-        equation = "...ik,...kj->...ij"
-        operands = list(args.values())[name(node) == "baddbmm" :][:2]
-    if len(operands) != 2 or (name(node) != "einsum" and min(len(shape(x)) for x in operands) < 2):
-        return None
-    inputs, arrow, output = equation.partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    left, right = (
-        Factor(x, _labels(t, x)) for t, x in zip(inputs.split(","), operands, strict=True)
-    )
-    product = Contraction(left, right, _labels(output, node))
+    left, right = (Factor(*factor) for factor in factors)
+    product = Contraction(left, right, labels)
     diagonal = any(len(set(x.labels)) < len(x.labels) for x in (left, right))
-    if diagonal or set(right.labels) - set(product.labels) != set(product.summed):
+    if diagonal or (set(left.labels) ^ set(right.labels)) - set(labels):
         return None
     broadcasts = any((left.sizes[s] == 1) != (right.sizes[s] == 1) for s in product.summed)
     return None if broadcasts else product
 
 
+def einsum_of(node: Node) -> tuple[list[tuple[Node, Labels]], Labels] | None:
+    """The labels of each factor and of the result. Distances line up as a product does."""
+    op = name(node)
+    if op not in PRODUCTS and op not in _EQUATIONS and op not in ("addmm", "mv"):
+        return None
+    args = arguments(node)
+    if op == "einsum":
+        equation, operands = args["equation"].replace(" ", ""), args["tensors"]
+    else:
+        operands = list(args.values())[op in ("baddbmm", "addmm") :][:2]
+        rows, columns = ("ij"[n] * (len(shape(x)) > 1) for n, x in enumerate(operands))
+        plain = f"...{rows}k,...k{columns}->...{rows}{columns}"
+        equation = _EQUATIONS.get(op, plain) if (rows and columns) or op == "outer" else plain
+    inputs, arrow, output = equation.partition("->")
+    if not arrow:
+        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
+    terms = zip(inputs.split(","), operands, strict=True)
+    return [(x, _labels(term, x)) for term, x in terms], _labels(output, node)
+
+
 def _labels(term: str, node: Node) -> Labels:
     before, _, after = term.partition("...")
     return (*before, *range(len(before) + len(after) - len(shape(node)), 0), *after)
+
+
+def _multiplied_and_summed(node: Node) -> Contraction | None:
+    """(a[:, None] * b).sum(-1), where each factor is broadcast along the other."""
+    if name(node) != "sum" or name(terms := node.all_input_nodes[0]) != "mul":
+        return None
+    factors, args, rank = terms.all_input_nodes, arguments(node), len(shape(terms))
+    alone = len(terms.users) == 1 and not changes_in_place(terms) and modes(terms) == modes(node)
+    alike = all(is_tensor(x) and dtype(x) == dtype(node) for x in factors)
+    if not (alone and alike and len(factors) == 2 and args.get("dim")):
+        return None
+    letters = [chr(ord("a") + d) for d in range(rank)]
+    summed = {letters[d] for d in args["dim"]}
+    left, right = (
+        Factor(
+            x,
+            tuple(
+                (n, d) if size == 1 else letters[d]
+                for d, size in enumerate(shape(x), -len(shape(x)))
+            ),
+        )
+        for n, x in enumerate(factors)
+    )
+    a, b = (set(x.labels) & set(letters) for x in (left, right))
+    if not (a - b and b - a and summed <= a & b):
+        return None
+    kept = [
+        (x, "kept") if x in summed else x for x in letters if args["keepdim"] or x not in summed
+    ]
+    return Contraction(left, right, tuple(kept), (terms,))

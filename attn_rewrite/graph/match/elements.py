@@ -14,13 +14,13 @@ from attn_rewrite.graph.match import pointwise
 from attn_rewrite.graph.match.lookups import LOOKUPS
 from attn_rewrite.graph.match.lowerer import Lowerer
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
-from attn_rewrite.graph.splice import free_symbols, splice
+from attn_rewrite.graph.splice import attached, free_symbols
 from attn_rewrite.internals import symbolics
+from attn_rewrite.kernels.dropout import draw_seed
 from attn_rewrite.spec.algebra import SMALL, call, cast, const
 from attn_rewrite.spec.dropout import dropout
-from attn_rewrite.spec.expr import KEY_AXIS, Expr, widened
+from attn_rewrite.spec.expr import Expr, widened
 
-ATTACHED = "attn_rewrite.attached"  # in a node's meta: see _attached
 CONVERSIONS = frozenset({"to", "to_copy", "type_as", "lift_fresh_copy", "lift_fresh", "detach"})
 FILLS = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
@@ -57,20 +57,17 @@ def scalar(lower: Lowerer, x: Any, as_type: torch.dtype) -> Expr:
     if number is None:
         one = partial(torch.ones, (), dtype=as_type, device=value(lower.output).device)
         return lower.load(
-            _attached(x, lower.output, as_type, lambda y: (one() * y).to(as_type), x), ()
+            attached(x, lower.output, as_type, lambda y: (one() * y).to(as_type), x), ()
         )
     if isinstance(number, complex):
         raise OpaqueError("takes a complex number")
     return const(number, as_type)
 
 
-def _attached(owner: Node, near: Node, kind: object, make: Callable[..., Any], *args: Node) -> Node:
-    """A node for the tensor `make(*args)`, put just before `near`, once for each owner and kind."""
-    made = owner.meta.setdefault(ATTACHED, {})
-    if (near, kind) not in made:
-        with owner.graph.inserting_before(near):
-            made[near, kind] = splice(owner.graph, make, args, near, value(near).fake_mode)
-    return made[near, kind]
+def seed_of(node: Node) -> Node:
+    """A dropout's seed. There is one, however many sites share its result."""
+    draw = partial(draw_seed, value(node).device)
+    return arguments(node).get("seed") or attached(node, node, "seed", draw)
 
 
 def converted(x: Expr, source: torch.dtype, target: torch.dtype) -> Expr:
@@ -196,14 +193,9 @@ def _dropout(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -> 
         return x
     if not x.depends_on_scores or p == 1:
         raise OpaqueError("is random")
-    # One seed, however many sites share these weights
-    seed = _attached(
-        node, node, "seed", partial(torch.randint, 2**62, (), device=value(node).device)
-    )
-    digits = tuple(digit for dimension in index for digit in dimension)
-    row = cast(lower.positions.of(digits, lambda d: KEY_AXIS not in d.base.axes), torch.int64)
-    column = cast(lower.positions.of(digits, lambda d: KEY_AXIS in d.base.axes), torch.int64)
-    factor = dropout(const(1, x.dtype), p, lower.load(seed, ()), row, column)
+    leading = tuple(digit for dimension in index[:-1] for digit in dimension)
+    row, column = (cast(lower.positions.of(part), torch.int64) for part in (leading, index[-1]))
+    factor = dropout(const(1, x.dtype), p, lower.load(seed_of(node), ()), row, column)
     lower.dropouts.append(factor)
     return call("mul", x, factor)
 

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes, views
-from attn_rewrite.graph.index import FEATURE, Digit, Digits, Index, Positions
+from attn_rewrite.graph.index import FEATURE, Digit, Digits, Index, Positions, axes
 from attn_rewrite.graph.match.contraction import Factor
 from attn_rewrite.graph.nodes import OpaqueError, Size, name, plain, quotient, same
 from attn_rewrite.graph.site import Arrangement
@@ -60,7 +60,7 @@ class Frame:
             merged.append(plain(math.prod(full for _, full in sizes)))
         split = tuple(digit.size for digit in digits)
         shapes = tuple(spaced), tuple(repeated), tuple(merged)
-        return Arrangement(node, split, tuple(order), *shapes, dtype), skipped
+        return Arrangement(node, split, tuple(order), *shapes, dtype, axes(index)), skipped
 
     def _before_expansion(
         self, node: Node, index: Index, dtype: torch.dtype, may_look: Look

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from attn_rewrite.graph.index import Digits, Index, whole
+from attn_rewrite.graph.index import Digit, Digits, Index, whole
 from attn_rewrite.graph.match.lowerer import Lowerer
 from attn_rewrite.graph.nodes import OpaqueError, Size, dtype, name, same, shape
 from attn_rewrite.spec.algebra import call
@@ -24,7 +24,7 @@ def _position(lower: Lowerer, x: Node, at: Index, length: Size, wraps: bool = Fa
     if wraps:
         wrapped = call("add", found, lower.positions.number(length, found.dtype))
         found = call("where", call("lt", found, 0), wrapped, found)
-    return whole(found, length)
+    return (Digit(found, 1, length, length),)  # even in a table of one entry, it may be wrong
 
 
 def _embedding(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -> Expr:

@@ -6,7 +6,7 @@ rules exist to reach the product of queries and keys, and to keep [query, key] t
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.fx import Node
@@ -15,7 +15,7 @@ from attn_rewrite.graph import nodes, views
 from attn_rewrite.graph.effects import Effects
 from attn_rewrite.graph.index import FEATURE, Digits, Index, Positions, axes, broadcast, whole
 from attn_rewrite.graph.match import elements
-from attn_rewrite.graph.match.contraction import PRODUCTS, contraction
+from attn_rewrite.graph.match.contraction import contraction, is_product
 from attn_rewrite.graph.match.frame import Frame, index_of, widens
 from attn_rewrite.graph.match.lowerer import Lowerer
 from attn_rewrite.graph.match.softmax import Softmax, softmax
@@ -24,6 +24,7 @@ from attn_rewrite.graph.site import Arrangement, RefusedError, Shape
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.algebra import call, cast
 from attn_rewrite.spec.expr import KEY, KEY_AXIS, QUERY, QUERY_AXIS, Expr, widened
+from attn_rewrite.spec.linear import as_one_product
 
 TRANSPARENT = views.VIEWS | views.PARTS | elements.OPS
 MAX_DEPTH = 120  # nodes in one chain; keeps the walk linear, and inside Python's stack
@@ -47,6 +48,7 @@ class Product:
     node: Node
     q: Arrangement
     k: Arrangement
+    summands: tuple[tuple[float, Arrangement, Arrangement], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,9 +104,10 @@ class Lowering(Lowerer):
     def arrange(
         self, node: Node, index: Index, rows: Expr, width: nodes.Size, as_type: torch.dtype
     ) -> Arrangement:
-        arrangement, skipped = self.frame.arrange(
-            node, index, rows, width, as_type, lambda view: not self._stops_gradient(view)
-        )
+        def may_skip(view: Node) -> bool:
+            return not (self._stops_gradient(view) or self.effects.is_observed(view))
+
+        arrangement, skipped = self.frame.arrange(node, index, rows, width, as_type, may_skip)
         self._require_intact(arrangement.node)
         self.stack[-1].inside += skipped
         return arrangement
@@ -125,7 +128,10 @@ class Lowering(Lowerer):
             return Step(node, self.load(node, index))
         finally:
             self.stack.pop()
-        return step if _worth_computing(step, pairwise) else Step(node, self.load(node, index))
+        observed = self.effects.is_observed(node) and not step.expr.depends_on_scores
+        if observed or not _worth_computing(step, pairwise):
+            return Step(node, self.load(node, index))
+        return step
 
     def _by_rule(self, node: Node, index: Index) -> Expr:
         op = name(node)
@@ -133,7 +139,7 @@ class Lowering(Lowerer):
             raise OpaqueError("ends a very long chain")
         if found := softmax(node):
             result = self._softmax(node, found, index)
-        elif op in PRODUCTS:
+        elif is_product(node):
             result = self._product(node, index)
         elif op in views.VIEWS or op in views.PARTS:
             result = self(*views.through(node, index, self.positions))
@@ -160,7 +166,8 @@ class Lowering(Lowerer):
             raise OpaqueError("is another softmax")
         if axes([index[found.dim]]) != {KEY_AXIS}:
             axis = "query" if QUERY_AXIS in axes([index[found.dim]]) else "batch"
-            raise RefusedError("wrong-axis", f"softmax runs over the {axis} axis, not the keys")
+            reason = f"softmax runs over the {axis} axis, so a query's weights do not sum to 1"
+            raise RefusedError("wrong-axis", reason)
         scores, sink = found.scores, None
         if not all(map(self.frame.holds, index[found.dim])):
             scores, sink = self._sink(found, index)
@@ -197,6 +204,8 @@ class Lowering(Lowerer):
                 self._steps, self._products = {}, []
                 score = self(scores, index)
                 used = [self._products[e.number] for e in expr.walk(score) if e.op == "score"]
+                if len(used) > 1 and (joined := self._joined(score)):
+                    score, used = joined[0], [joined[1]]
                 if len(used) > 1 and not self._only:  # fuse the largest, and load the others
                     self._only = max(
                         used, key=lambda p: math.prod(nodes.example_shape(p.node))
@@ -211,6 +220,15 @@ class Lowering(Lowerer):
         if len(used) != 1:
             raise self.refusals[-1] if self.refusals else blocked(parts[-1], "scores")
         return score, used[0]
+
+    def _joined(self, score: Expr) -> tuple[Expr, Product] | None:
+        """a (q . k) + b (r . s) = a ([q, r b / a] . [k, s])"""
+        if self._products is None or (found := as_one_product(score)) is None:
+            return None
+        (_, first), *rest = ((w, self._products[leaf.number]) for leaf, w in found[1].items())
+        if any(x.q.dtype != first.q.dtype for _, x in rest):
+            return None
+        return found[0], replace(first, summands=tuple((w, x.q, x.k) for w, x in rest))
 
     def _product(self, node: Node, index: Index) -> Expr:
         product = contraction(node)
@@ -232,6 +250,7 @@ class Lowering(Lowerer):
         as_type = narrow if all(_widened_from(x) == narrow for x, _ in (q, k)) else dtype(node)
         laid_out = self.arrange(*q, QUERY, width, as_type), self.arrange(*k, KEY, width, as_type)
         self._products.append(Product(node, *laid_out))
+        self.stack[-1].inside += product.inside
         score = expr.node("score", widened(dtype(node)), value=len(self._products) - 1)
         if name(node) != "baddbmm":
             return self.rounded(score, dtype(node))

@@ -1,7 +1,8 @@
 """Finding attention: from each softmax forward to a product, then back from there to the scores."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
@@ -9,7 +10,7 @@ from torch.fx import Graph, Node
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects
 from attn_rewrite.graph.index import FEATURE, Digits, whole
-from attn_rewrite.graph.match.contraction import PRODUCTS, Contraction, Factor, contraction
+from attn_rewrite.graph.match.contraction import Contraction, Factor, contraction, is_product
 from attn_rewrite.graph.match.frame import Frame, index_of
 from attn_rewrite.graph.match.lower import (
     TRANSPARENT,
@@ -18,20 +19,40 @@ from attn_rewrite.graph.match.lower import (
     blocked,
     steps_under,
 )
-from attn_rewrite.graph.match.refusals import drop_escaping, refusal_if_attention
 from attn_rewrite.graph.match.softmax import softmax
+from attn_rewrite.graph.match.suspects import refusal_if_attention, scoring_products
 from attn_rewrite.graph.nodes import OpaqueError, dtype, example_shape, name, reach
-from attn_rewrite.graph.site import Refusal, RefusedError, Site, SoftmaxTerm
+from attn_rewrite.graph.site import RefusedError, Site, SoftmaxTerm
+from attn_rewrite.internals import symbolics
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.algebra import const, substitute, transform
 from attn_rewrite.spec.attention import Attention
-from attn_rewrite.spec.expr import KEY, QUERY, Expr, walk
+from attn_rewrite.spec.expr import KEY, KEY_AXIS, QUERY, QUERY_AXIS, Expr, walk
 from attn_rewrite.spec.linear import NotLinearError, linear_part
 from attn_rewrite.spec.visibility import SCORE_LIMIT
 
 
-def match(graph: Graph) -> tuple[list[Site], list[Refusal]]:
-    """Every attention in `graph`, in order, as a site or as the reason why it is not one."""
+@dataclass(frozen=True)
+class Matches:
+    sites: list[Site]
+    suspects: dict[Node, RefusedError]  # softmaxes that are attention, with why they are no site
+
+    def softmaxes_of(self, output: Node) -> list[Node]:
+        return [x.softmax for site in self.sites if site.output is output for x in site.terms]
+
+    @property
+    def seeds(self) -> list[Node]:
+        """The nodes that are known to hold scores or weights, products first."""
+        softmaxes = [*(term.softmax for site in self.sites for term in site.terms), *self.suspects]
+        products = [x for site in self.sites for x in sorted(site.chain) if is_product(x)]
+        return [
+            *products,
+            *(x for node in self.suspects for x in scoring_products(node)),
+            *softmaxes,
+        ]
+
+
+def match(graph: Graph) -> Matches:
     effects = Effects(graph)
     from_indices: set[Node] = set()
     for node in effects.nodes:
@@ -50,20 +71,17 @@ def match(graph: Graph) -> tuple[list[Site], list[Refusal]]:
     errors: dict[Node, RefusedError] = {}
     for start in softmaxes:
         weights = reach([start], lambda x: (u for u in x.users if name(u) in TRANSPARENT))
-        for output in dict.fromkeys(u for x in weights for u in x.users if name(u) in PRODUCTS):
+        for output in dict.fromkeys(u for x in weights for u in x.users if is_product(u)):
             try:
                 if output not in sites:
                     sites[output] = _site(output, set(weights), effects, from_indices)
             except RefusedError as error:
                 errors.setdefault(start, error)
-    errors |= drop_escaping(sites, Effects(graph))
 
     fused = {term.softmax for site in sites.values() for term in site.terms}
-    refusals = []
-    for node in softmaxes:
-        if node not in fused and (why := refusal_if_attention(node, errors.get(node))):
-            refusals.append(Refusal(node, why.code, str(why)))
-    return sorted(sites.values(), key=lambda site: effects.order[site.output]), refusals
+    others = (node for node in softmaxes if node not in fused)
+    suspects = {x: why for x in others if (why := refusal_if_attention(x, errors.get(x)))}
+    return Matches(list(sites.values()), suspects)
 
 
 def _site(output: Node, weights: set[Node], effects: Effects, from_indices: set[Node]) -> Site:
@@ -71,6 +89,9 @@ def _site(output: Node, weights: set[Node], effects: Effects, from_indices: set[
     if product is None or name(output) == "baddbmm":
         reason = f"the weights go into {nodes.described(output)}, which is not a plain product"
         raise RefusedError("not-pointwise", reason)
+    if output in effects.differentiated_twice:
+        reason = "the graph differentiates its gradient, and the kernels have no second derivative"
+        raise RefusedError("second-derivative", reason)
     w, v = product.left, product.right
     w, v = (w, v) if w.node in weights else (v, w)
     errors = []
@@ -87,10 +108,11 @@ def _site(output: Node, weights: set[Node], effects: Effects, from_indices: set[
 def _query_labels(w: Factor, v: Factor) -> Iterator[Hashable]:
     """The weights' own dimensions, longest first. With none, every row is a batch entry."""
     lengths = dict(zip(w.labels, example_shape(w.node), strict=True))
-    own = [label for label in w.labels[::-1] if label not in v.labels]
+    own = [x for x in w.labels[::-1] if x not in v.labels and not isinstance(x, tuple)]
     letters = [label for label in own if isinstance(label, str)]
     yield from sorted(letters or own, key=lambda label: -lengths[label])
-    yield None
+    if all(lengths[label] == 1 for label in letters):
+        yield None
 
 
 def _site_along(
@@ -101,12 +123,16 @@ def _site_along(
     v: Factor,
     effects: Effects,
     from_indices: set[Node],
+    shared: Collection[Hashable] = (),
 ) -> Site:
+    """Along the `shared` labels only the values vary, so those join their width."""
     sizes = dict(zip(product.labels, nodes.shape(output), strict=True))
     feature = [label for label in v.labels if label not in w.labels][-1:]
+    feature = [*shared, *feature]
     batch = [x for x in product.labels if x != query and x not in feature and sizes[x] != 1]
     key_sizes = [w.sizes[label] for label in product.summed]
-    width = sizes[feature[0]] if feature else 1
+    widths = [sizes[label] for label in feature]
+    width = nodes.plain(math.prod(widths))
     batch_axes = [expr.axis(n) for n in range(-2 - max(len(batch), 1), -2)]
     frame = Frame(
         dict(zip(batch_axes, [sizes[label] for label in batch] or [1], strict=True)),
@@ -120,7 +146,8 @@ def _site_along(
     digits |= {
         label: whole(axis, sizes[label]) for label, axis in zip(batch, batch_axes, strict=False)
     }
-    digits |= {query: whole(QUERY, frame.queries), **dict.fromkeys(feature, whole(FEATURE, width))}
+    digits[query] = whole(QUERY, frame.queries)
+    digits |= zip(feature, lower.positions.reshape([whole(FEATURE, width)], widths), strict=True)
     digits |= zip(
         product.summed, lower.positions.reshape([whole(KEY, frame.keys)], key_sizes), strict=True
     )
@@ -137,6 +164,10 @@ def _site_along(
     terms = [
         _term(lower, lower.terms[x.number], s) for x, s in zip(leaves, shares, strict=True) if s
     ]
+    used = {axis for term in terms for x in term.arranged for axis in x.axes}
+    used |= {axis for term in terms for axis in term.spec.score.axes | term.spec.weight.axes}
+    if unused := [x for x, axis in zip(batch, batch_axes, strict=False) if axis.number not in used]:
+        return _site_along(query, output, product, w, v, effects, from_indices, unused)
     values = lower.arrange(v.node, index_of(v, digits), KEY, width, dtype(output))
 
     steps = steps_under(lower.stack[0])
@@ -149,9 +180,29 @@ def _site_along(
         split=tuple(sizes[label] for label in kernel_order),
         order=tuple(map(kernel_order.index, product.labels)),
         query_dim=None if query is None else product.labels.index(query),
-        interior=frozenset(node for step in steps for node in step.inside),
+        interior=frozenset([*product.inside, *(x for step in steps for x in step.inside)]),
         chain=frozenset(step.node for step in steps if step.expr.depends_on_scores),
+        pairwise=frozenset(x for term in terms for x in _pairwise(term, output)),
     )
+
+
+def _pairwise(term: SoftmaxTerm, output: Node) -> Iterator[Node]:
+    """The operands with about an entry for each query and key, unlike a table of distances."""
+
+    def example(size: nodes.Size) -> int:
+        return symbolics.example(size, nodes.value(output))
+
+    queries, keys = (example(x.merged[-2]) for x in (term.q, term.k))
+    for load in walk(term.spec.score, term.spec.weight):
+        if load.op == "load" and load.axes >= {QUERY_AXIS, KEY_AXIS}:
+            node, shape = term.operands[load.number]
+            along_keys = math.prod(
+                n
+                for n, at in zip(map(example, shape), load.args, strict=True)
+                if KEY_AXIS in at.axes
+            )
+            if 2 * along_keys > keys and 2 * math.prod(map(example, shape)) > queries * keys:
+                yield node
 
 
 def _term(lower: Lowering, found: LoweredSoftmax, weight: Expr) -> SoftmaxTerm:
@@ -168,7 +219,8 @@ def _term(lower: Lowering, found: LoweredSoftmax, weight: Expr) -> SoftmaxTerm:
 
     def spec(replacements: dict[Expr, Expr]) -> Attention:
         roots = (transform(substitute(x, replacements), renumbered) for x in (found.score, weight))
-        largest = min(torch.finfo(dtype(found.product.node)).max, SCORE_LIMIT)
+        gain = 1 + sum(abs(weight) for weight, _, _ in found.product.summands)
+        largest = min(gain * torch.finfo(dtype(found.product.node)).max, SCORE_LIMIT)
         return Attention(next(roots), next(roots), found.empty_rows_zero, largest_product=largest)
 
     return SoftmaxTerm(
@@ -182,4 +234,5 @@ def _term(lower: Lowering, found: LoweredSoftmax, weight: Expr) -> SoftmaxTerm:
         found.node,
         found.scores,
         found.dims,
+        found.product.summands,
     )

@@ -9,13 +9,13 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.effects import storages
+from attn_rewrite.graph.effects import PARAMETER, storages
 from attn_rewrite.graph.normalise.fold import fold_written_constants
 from attn_rewrite.graph.normalise.trace import trace
 from attn_rewrite.graph.normalise.unfuse import unfuse_quadratic_calls
 from attn_rewrite.graph.normalise.writes import respell_writes
-from attn_rewrite.graph.splice import concrete, free_symbols, splice, symbol_nodes
-from attn_rewrite.internals import dispatch, tracing
+from attn_rewrite.graph.splice import concrete, free_symbols, input_symbols, splice
+from attn_rewrite.internals import dispatch, dynamo, tracing, trees
 
 # op: the argument of which it reads only the shape, dtype and device
 _SHAPE_ONLY = {
@@ -35,16 +35,40 @@ def normalise(
     mode, fakes = tracing.fake_inputs(module, inputs)
     traced = trace(fold_written_constants(module), fakes, mode)
     placeholders = (graph.find_nodes(op="placeholder") for graph in (module.graph, traced.graph))
-    for old, new in zip(*placeholders, strict=True):
+    for old, new, x in zip(*placeholders, inputs, strict=True):
         tracing.copy_source(old, new)
+        new.meta[PARAMETER] = isinstance(x, torch.nn.Parameter)
     tracing.copy_sources(module, traced)
 
+    _name_sizes(traced.graph)
     unfuse_quadratic_calls(traced.graph, mode)
     _drop_identities(traced.graph)
     _inline_literals(traced)
     respell_writes(traced.graph, mode)
+    _name_attributes(module.graph, traced.graph)
     _stand_in_for_shapes(traced.graph, mode)
     return traced, mode
+
+
+def _name_sizes(graph: Graph) -> None:
+    """Dynamo passes each symbolic size as an input. An exported graph has them only in shapes."""
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    known = set(input_symbols(graph))
+    for x in filter(nodes.is_tensor, graph.find_nodes(op="placeholder")):
+        for dim, size in enumerate(nodes.shape(x)):
+            if getattr(size, "is_Symbol", False) and size not in known:
+                with graph.inserting_before(start):
+                    node = graph.call_function(torch.ops.aten.sym_size.int, (x, dim))
+                node.meta["val"] = nodes.value(x).shape[dim]
+                known.add(size)
+
+
+def _name_attributes(captured: Graph, traced: Graph) -> None:
+    attributes = dynamo.kept_attributes()
+    results = (trees.tree_leaves(graph.output_node().args) for graph in (captured, traced))
+    for old, new in zip(*results, strict=False):
+        if isinstance(old, Node) and isinstance(new, Node) and old.name in attributes:
+            new.meta[nodes.KEPT_IN] = f"the attribute `{attributes[old.name]}`"
 
 
 def _drop_identities(graph: Graph) -> None:
@@ -77,8 +101,9 @@ def _inline_literals(module: GraphModule) -> None:
 
 def _stand_in_for_shapes(graph: Graph, mode: dispatch.FakeTensorMode) -> None:
     """`mask.expand_as(scores)` must not keep the scores alive: give it an empty stand-in."""
-    symbols = {s: node for s, node in symbol_nodes(graph).items() if node.op == "placeholder"}
-    start = next(node for node in graph.nodes if node.op != "placeholder")
+    symbols = input_symbols(graph)
+    start = max([*graph.find_nodes(op="placeholder"), *symbols.values()], default=None)
+    start = start.next if start else next(iter(graph.nodes))
     stand_ins: dict[object, Node] = {}
     for node in list(graph.nodes):
         position = _SHAPE_ONLY.get(nodes.name(node))

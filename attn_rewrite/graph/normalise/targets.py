@@ -1,8 +1,11 @@
 """Telling the calls in a Dynamo graph apart."""
 
+import math
+
 import torch
 from torch.fx import GraphModule, Node
 
+from attn_rewrite.graph.nodes import LONG, RECORDED, example_sizes
 from attn_rewrite.internals import operators
 
 _LIBRARIES = frozenset(
@@ -10,6 +13,7 @@ _LIBRARIES = frozenset(
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "einops.einops"}
 )
 _AUTOGRAD = frozenset({"requires_grad_", "retain_grad", "register_hook", "backward", "grad"})
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "einsum", "cdist")
 _ATTENTION = ("softmax", "softmin", "logsumexp", "attention", "transformer_encoder")
 
 
@@ -24,7 +28,7 @@ def is_tensor_code(node: Node) -> bool:
     switches of mode and anything unknown.
     """
     name, module = target_name(node), getattr(node.target, "__module__", None)
-    if node.op == "call_module":
+    if node.op == "call_module" or RECORDED in node.meta:
         return True
     if node.op == "call_method" or getattr(node.target, "__objclass__", None) in torch.Tensor.mro():
         return name not in _AUTOGRAD
@@ -48,3 +52,26 @@ def softmaxes(module: GraphModule) -> list[Node]:
         or any(word in name for word in _ATTENTION)
         or (sums and name.split(".")[0] in ("exp", "exp_"))
     ]
+
+
+def births(module: GraphModule) -> list[Node]:
+    """The calls in which two long axes may meet. Only a graph from Dynamo shows its shapes."""
+
+    def entries(x: torch.Tensor) -> int:
+        return math.prod(example_sizes(x.shape))
+
+    def grows(node: Node) -> bool:
+        if not isinstance(result := node.meta.get("example_value"), torch.Tensor):
+            return RECORDED in node.meta or (
+                result is None and target_name(node).split(".")[0] in _PRODUCTS
+            )
+        values = (x.meta.get("example_value") for x in node.all_input_nodes)
+        operands = [x for x in values if isinstance(x, torch.Tensor)]
+        long = [n for n in result.shape if isinstance(n, torch.SymInt) or n >= LONG]
+        varies = sum(isinstance(n, torch.SymInt) for n in long) > 1
+        large = bool(operands) and entries(result) >= 2 * max(map(entries, operands))
+        layer = target_name(node) in ("linear", "addmm", "embedding", "conv1d", "conv2d")
+        return len(long) > 1 and (large or varies) and result.is_floating_point() and not layer
+
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    return [node for graph in graphs for node in graph.nodes if target_name(node) and grows(node)]

@@ -1,5 +1,6 @@
 """Tracing a Dynamo graph into ATen, where every spelling of a product looks alike."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node, Proxy
 from torch.fx.node import map_arg
 
-from attn_rewrite.graph.effects import LEARNS, WRITES
-from attn_rewrite.graph.nodes import CHECKPOINT, MODES, OPAQUE, Modes, inherited
+from attn_rewrite.graph.effects import FOREIGN, LEARNS, WRITES
+from attn_rewrite.graph.nodes import CHECKPOINT, MODES, OPAQUE, inherited
 from attn_rewrite.graph.normalise.targets import is_tensor_code
+from attn_rewrite.graph.normalise.watch import Watch
 from attn_rewrite.internals import dispatch, operators, tracing, trees
+from attn_rewrite.internals.ambient import Modes
 
 
 @dataclass(eq=False)
-class Region:
+class Checkpoint:
     """An activation checkpoint. Its body is traced in line, and wrapped again after the rewrite."""
 
     body: GraphModule
@@ -26,13 +29,16 @@ def trace(module: GraphModule, fakes: Sequence[Any], mode: dispatch.FakeTensorMo
     traced = tracing.trace(_Tracing(module).run, fakes, mode)
     for node, x in zip(traced.graph.find_nodes(op="placeholder"), fakes, strict=True):
         node.meta[LEARNS] = getattr(x, "requires_grad", False)
+    for node in traced.graph.find_nodes(op="get_attr"):
+        x = operator.attrgetter(str(node.target))(traced)
+        node.meta[LEARNS] = getattr(x, "requires_grad", False)
     return traced
 
 
 class _Tracing(Interpreter):
     """Calls that are more than tensor code pass into the trace as they are, marked opaque."""
 
-    def __init__(self, module: GraphModule, region: Region | None = None) -> None:
+    def __init__(self, module: GraphModule, region: Checkpoint | None = None) -> None:
         super().__init__(module)
         self.region = region
         self.proxies: dict[Node, Proxy] = {}
@@ -44,9 +50,9 @@ class _Tracing(Interpreter):
         if node.target is operators.checkpoint_op():
             body, *inputs = args
             assert isinstance(body, GraphModule)
-            return _Tracing(body, self.region or Region(body, kwargs)).run(*inputs)
+            return _Tracing(body, self.region or Checkpoint(body, kwargs)).run(*inputs)
 
-        meta = inherited(node) | {MODES: Modes.current()}
+        meta = {MODES: Modes.current()} | inherited(node)
         meta |= {CHECKPOINT: self.region} if self.region else {}
         last = next(iter(reversed(tracing.tracer().graph.nodes)), None)
         leaves = trees.tree_leaves([args, kwargs, node.meta.get("example_value")])
@@ -71,14 +77,16 @@ class _Tracing(Interpreter):
             return x.view_as(x) if any(x is argument for argument in tensors) else x
 
         with tracing.untraced():
-            versions = list(map(operators.version, tensors))
-            result = super().run_node(node)
-            # A user's Triton kernel returns nothing, and writes without counting it.
-            if result is None or versions != list(map(operators.version, tensors)):
-                proxy.node.meta[WRITES] = True
-            if any(isinstance(x, torch.Tensor) for x in trees.tree_leaves(result)):
+            with Watch() as watch:
+                result = super().run_node(node)
+            if result is None:  # as from a user's Triton kernel, whose writes are not operators
+                watch.assume_written(tensors)
+            results = [x for x in trees.tree_leaves(result) if isinstance(x, torch.Tensor)]
+            if results:
                 result = trees.tree_map_only(torch.Tensor, distinct, result)
-        proxy.node.meta[OPAQUE] = True
+        foreign = watch.foreign or operators.is_hook(node.target)
+        proxy.node.meta |= {OPAQUE: True, WRITES: watch.written, FOREIGN: foreign}
+        proxy.node.meta[LEARNS] = any(x.requires_grad for x in results)
         tracing.bind(result, proxy)
         self.proxies[node] = proxy
         return result

@@ -1,7 +1,9 @@
 """PyTorch's own calls that store the score matrix, written out so that the matcher can see it."""
 
+import itertools
 import math
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from torch.nn.attention import SDPBackend
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects
 from attn_rewrite.graph.splice import substitute
-from attn_rewrite.internals import dispatch, operators, symbolics
+from attn_rewrite.internals import ambient, dispatch, operators, symbolics
 
 
 def unfuse_quadratic_calls(graph: Graph, mode: dispatch.FakeTensorMode) -> None:
@@ -21,15 +23,50 @@ def unfuse_quadratic_calls(graph: Graph, mode: dispatch.FakeTensorMode) -> None:
     for node in list(graph.nodes):
         if not all(nodes.is_plain(x) for x in node.all_input_nodes if nodes.is_tensor(x)):
             continue
-        if nodes.name(node) == "transformer_encoder_layer_fwd":
-            substitute(node, _encoder_layer, mode)
-        elif nodes.name(node) == "scaled_dot_product_attention" and _takes_math_path(
-            node, needs_grad
-        ):
+        op = nodes.name(node)
+        if op == "transformer_encoder_layer_fwd":
+            written_out: Any = _encoder_layer
+        elif op == "scaled_dot_product_attention" and _takes_math_path(node, needs_grad):
             autocast = bool(nodes.modes(node).autocast)
-            substitute(
-                node, partial(_math_attention, dtype=nodes.dtype(node), autocast=autocast), mode
-            )
+            written_out = partial(_math_attention, dtype=nodes.dtype(node), autocast=autocast)
+        else:
+            continue
+        if not _agrees(op):
+            raise RuntimeError(f"our spelling of {op} does not compute what PyTorch's does")
+        substitute(node, written_out, mode)
+
+
+@cache
+def _agrees(op: str) -> bool:
+    """Verification starts from our spelling, so that is tried against this release of PyTorch."""
+    ours: Any = partial(_math_attention, dtype=torch.float32, autocast=False)
+    with ambient.neutral(), ambient.Modes(grad=False).entered(), torch.random.fork_rng([]):
+        if op == "scaled_dot_product_attention":
+            theirs, calls = F.scaled_dot_product_attention, _attention_calls()
+        else:
+            ours, theirs, calls = _encoder_layer, operators.encoder_layer, _layer_calls()
+        results = ((ours(*args, **named), theirs(*args, **named)) for args, named in calls)
+        return all(torch.allclose(a, b, 1e-3, 1e-3) for a, b in results)
+
+
+def _attention_calls() -> Iterator[tuple[Any, dict[str, Any]]]:
+    q, k, v = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), torch.randn(2, 2, 7, 3)
+    visible = torch.ones(5, 7, dtype=torch.bool).tril(-1)  # the first row is empty
+    masks: list[dict[str, Any]] = [{"attn_mask": x} for x in (visible, torch.randn(4, 1, 7))]
+    masks.append({"is_causal": True})
+    for mask, scale in itertools.product(masks, (None, 0.3)):
+        yield (q, k, v), {**mask, "scale": scale, "enable_gqa": True}
+
+
+def _layer_calls() -> Iterator[tuple[Any, dict[str, Any]]]:
+    def linear(rows: int) -> tuple[Tensor, Tensor]:
+        return torch.randn(rows, 8) / 3, torch.randn(rows)
+
+    padding, causal = torch.arange(5) > torch.tensor([[4], [2]]), torch.ones(5, 5).triu(1) > 0
+    masks = (None, None), (padding, 1), (causal, 0), (causal.expand(2, 2, 5, 5).contiguous(), 2)
+    for flags, mask in itertools.product(((False, True), (True, False)), masks):
+        attention = torch.randn(2, 5, 8), 8, 2, *linear(24), *linear(8)
+        yield (*attention, *flags, 1e-5, *torch.randn(4, 8), *linear(8), *linear(8), *mask), {}
 
 
 def _takes_math_path(node: Node, needs_grad: set[Node]) -> bool:

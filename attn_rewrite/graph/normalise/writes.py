@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.effects import WRITES, Effects, written
+from attn_rewrite.graph.effects import WRITES, Effects, storages, written
+from attn_rewrite.graph.normalise.scatter import scatter_partial_writes
 from attn_rewrite.graph.splice import splice, substitute
 from attn_rewrite.graph.views import RESHAPES
 from attn_rewrite.internals import dispatch, operators, symbolics
@@ -23,6 +24,7 @@ def respell_writes(graph: Graph, mode: Mode) -> None:
             _without_out(node, mode)
         elif nodes.name(node) == "index_put" and _fills_a_mask(node):
             substitute(node, _masked_fill, mode)
+    scatter_partial_writes(graph, mode)
     _fence_overwritten(graph, mode)
 
 
@@ -33,7 +35,7 @@ def _without_out(node: Node, mode: Mode) -> None:
     if op and product and isinstance(out, Node) and nodes.shape(out) == nodes.shape(node):
         substitute(node, lambda *args, out, **kwargs: out.copy_(op(*args, **kwargs)), mode)
     else:
-        node.meta |= {nodes.OPAQUE: True, WRITES: True}
+        node.meta |= {nodes.OPAQUE: True, WRITES: set().union(*map(storages, written(node)))}
 
 
 def _fills_a_mask(node: Node) -> bool:

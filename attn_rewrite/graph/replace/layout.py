@@ -9,12 +9,6 @@ from attn_rewrite.internals import symbolics
 _COPIES = ("contiguous", "reshape", "flatten", "clone")
 
 
-def original_order(output: Node) -> list[int]:
-    """The dimensions, outermost first. Later views depend on it."""
-    strides = [symbolics.hint(stride) for stride in nodes.value(output).stride()]
-    return sorted(range(len(strides)), key=lambda dim: -strides[dim])
-
-
 def wanted_order(output: Node, effects: Effects) -> list[int] | None:
     """Where the result is only permuted and copied, the order that leaves nothing to copy."""
     node, order = output, list(range(len(nodes.shape(output))))
@@ -26,7 +20,5 @@ def wanted_order(output: Node, effects: Effects) -> list[int] | None:
     if nodes.name(node) not in _COPIES or storages(node) & storages(output):
         return None
     # The copy becomes a view of what backward keeps, which nothing may then change.
-    exposed = output in effects.needs_grad and (
-        effects.is_written(node) or effects.is_returned(node)
-    )
+    exposed = output in effects.needs_grad and effects.may_change(node)
     return order if symbolics.is_contiguous(nodes.value(node)) and not exposed else None

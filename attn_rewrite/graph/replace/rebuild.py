@@ -1,102 +1,115 @@
 """Building the rewritten graph. The normalised one is left as it is."""
 
 import dataclasses
-import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from attn_rewrite.deferred.results import defer
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects
-from attn_rewrite.graph.normalise.trace import Region
-from attn_rewrite.graph.replace.fusion import Fusion, symbols_of
+from attn_rewrite.graph.replace.checkpoints import forget, restore_checkpoints
+from attn_rewrite.graph.replace.fusion import Fusion, Replacement, symbols_of
 from attn_rewrite.graph.replace.layout import wanted_order
-from attn_rewrite.graph.splice import splice, symbol_nodes
-from attn_rewrite.internals import dispatch, operators, tracing
+from attn_rewrite.graph.replace.protect import Protection
+from attn_rewrite.graph.replace.sharing import share_block_maps
+from attn_rewrite.graph.site import Region
+from attn_rewrite.graph.splice import concrete, splice, symbol_nodes
+from attn_rewrite.internals import dispatch, tracing
+from attn_rewrite.kernels.keeping import snapshot, watch
 
 
 def replace(
-    module: GraphModule, fusions: Sequence[Fusion], mode: dispatch.FakeTensorMode
+    module: GraphModule,
+    replacements: Sequence[Replacement],
+    mode: dispatch.FakeTensorMode,
+    owns_inputs: bool = False,
 ) -> GraphModule:
-    symbols = symbol_nodes(module.graph)
-    fused = {fusion.site.output: fusion for fusion in fusions}
-    inputs = {
-        output: [*fusion.site.inputs, *(symbols[s] for s in symbols_of(fusion.site))]
-        for output, fusion in fused.items()
-    }
-    effects = Effects(module.graph)
-    live = effects.live(inputs)
-    graph = Graph()
-    graph.set_codegen(tracing.codegen(module.graph))
-    copies: dict[Node, Node] = {}
-    for node in filter(live.__contains__, module.graph.nodes):
-        if node in fused:
-            args = [copies[x] for x in inputs[node]]
-            copies[node] = splice(graph, _positional(fused[node], effects), args, node, mode)
-        else:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-            tracing.copy_source(node, copies[node])
-    result = GraphModule(module, graph)
-    for region, members in itertools.groupby(list(graph.nodes), _region):
-        if region is not None:
-            _wrap(result, region, list(members))
-    for node in graph.nodes:
-        _forget(node)
+    """With `owns_inputs`, the caller promises that nothing else will write the graph's inputs."""
+    builder = _Builder(module, replacements, mode, owns_inputs)
+    result = GraphModule(module, builder.build())
+    share_block_maps(result.graph)
+    restore_checkpoints(result)
+    for node in result.graph.nodes:
+        forget(node)
     tracing.copy_sources(module, result)
     result.recompile()
     return result
 
 
-def _positional(fusion: Fusion, effects: Effects) -> Any:
-    fusion = dataclasses.replace(fusion, order=wanted_order(fusion.site.output, effects))
-    tensors, symbols = fusion.site.inputs, symbols_of(fusion.site)
+class _Builder:
+    def __init__(
+        self,
+        module: GraphModule,
+        replacements: Sequence[Replacement],
+        mode: dispatch.FakeTensorMode,
+        owns_inputs: bool,
+    ) -> None:
+        self.old, self.graph, self.mode = module.graph, Graph(), mode
+        self.replacements = {x.site.output: x for x in replacements}
+        self.symbols, self.effects = symbol_nodes(self.old), Effects(self.old, owns_inputs)
+        self.protection = Protection([x.site for x in replacements], self.effects)
+        self.copies: dict[Node, Node] = {}
+        self.snapshots: dict[Hashable, Node] = {}
 
-    def call(*args: Any) -> Any:
-        values = dict(zip([*tensors, *symbols], args, strict=True))
-        sizes = {symbol: values[symbol] for symbol in symbols}
-        if fusion.site.output not in effects.needs_grad:
-            return fusion(values, sizes)
-        # Backward keeps the op's inputs and its result, which the original was free to overwrite.
-        values |= {x: values[x].clone() for x in tensors if effects.is_written(x)}
-        out = fusion(values, sizes)
-        if effects.is_returned(fusion.site.output):
-            return out.neg().neg()  # a copy that Inductor does not optimise away
-        return out.clone() if effects.is_written(fusion.site.output) else out
+    def build(self) -> Graph:
+        inputs = {
+            output: [*x.site.inputs, *(self.symbols[s] for s in symbols_of(x.site))]
+            for output, x in self.replacements.items()
+        }
+        self.graph.set_codegen(tracing.codegen(self.old))
+        deferred: dict[Node, Any] = {}
+        for node in filter(self.effects.live(inputs).__contains__, self.old.nodes):
+            if node.op == "output":  # last, so that a compiler can be given the rest
+                self.copies |= {x: self.graph.call_function(defer, y) for x, y in deferred.items()}
+            if (replacement := self.replacements.get(node)) is None:
+                self.copies[node] = self.graph.node_copy(node, self.copies.__getitem__)
+                tracing.copy_source(node, self.copies[node])
+            elif isinstance(site := replacement.site, Region) and site.deferred:
+                deferred[node] = self._kept_for_later(site)
+            else:
+                self.copies[node] = self._call(replacement)
+        return self.graph
 
-    return call
+    def _call(self, replacement: Replacement) -> Node:
+        site, symbols = replacement.site, symbols_of(replacement.site)
+        copied, watched = self.protection.inputs(site)
+        copies_result = isinstance(replacement, Fusion) and self.protection.copies_result(
+            site.output
+        )
+        if isinstance(replacement, Fusion):
+            order = wanted_order(site.output, self.effects)
+            replacement = dataclasses.replace(replacement, order=order)
 
+        def call(*args: Any) -> Any:
+            values = dict(zip([*site.inputs, *symbols], args, strict=True))
+            out = replacement(values, {symbol: values[symbol] for symbol in symbols})
+            for x in watched:
+                out = watch(out, values[x])
+            return snapshot(out) if copies_result and not watched else out
 
-def _region(node: Node) -> Region | None:
-    return node.meta.get(nodes.CHECKPOINT)
+        args = [
+            self._snapshot(x, site.output) if x in copied else self.copies[x] for x in site.inputs
+        ]
+        args += [self.copies[self.symbols[symbol]] for symbol in symbols]
+        return splice(self.graph, call, args, site.output, self.mode)
 
+    def _kept_for_later(self, site: Region) -> tuple[Any, ...]:
+        """The arguments of `defer`."""
+        symbols = symbols_of(site)
 
-def _wrap(module: GraphModule, region: Region, members: list[Node]) -> None:
-    """Put consecutive nodes back into their activation checkpoint."""
-    graph, body, inside = module.graph, Graph(), set(members)
-    inputs = list(
-        dict.fromkeys(x for node in members for x in node.all_input_nodes if x not in inside)
-    )
-    outputs = [node for node in members if not inside.issuperset(node.users)]
-    copies = {x: body.placeholder(x.name) for x in inputs}
-    for node in members:
-        copies[node] = _forget(body.node_copy(node, copies.__getitem__))
-    body.output(tuple(copies[node] for node in outputs))
+        def sizes(*values: Any) -> list[Any]:
+            return concrete(site.sizes, dict(zip(symbols, values, strict=True)))
 
-    name = f"checkpoint_{members[0].name}"
-    module.add_module(name, GraphModule(module, body))
-    module.get_submodule(name).meta = dict(region.body.meta)  # type: ignore[assignment]
-    with graph.inserting_before(members[0]):
-        args = graph.get_attr(name), *inputs
-        call = graph.call_function(operators.checkpoint_op(), args, region.options)
-        for n, node in enumerate(outputs):
-            node.replace_all_uses_with(graph.call_function(operator.getitem, (call, n)))
-    for node in reversed(members):
-        graph.erase_node(node)
+        known = [self.copies[self.symbols[symbol]] for symbol in symbols]
+        found = splice(self.graph, sizes, known, site.output, self.mode) if known else []
+        inputs = [self._snapshot(x, site.output) for x in site.inputs]
+        return site.program.literal, list(found), inputs
 
-
-def _forget(node: Node) -> Node:
-    """Drop the matcher's notes, which the compiler could not serialise."""
-    node.meta = {key: x for key, x in node.meta.items() if not key.startswith("attn_rewrite.")}
-    return node
+    def _snapshot(self, x: Node, reader: Node) -> Node:
+        changes = self.effects.is_written(x) or nodes.CHECKPOINT in reader.meta
+        key = self.protection.identity(x), nodes.modes(reader).grad, changes and reader
+        if key not in self.snapshots:
+            self.snapshots[key] = splice(self.graph, snapshot, [self.copies[x]], reader, self.mode)
+        return self.snapshots[key]

@@ -61,7 +61,8 @@ def backward(
     operands = {
         n: found[n] if n in found else torch.zeros_like(problem.operands[n]) for n in wanted
     }
-    dq = _sum_over(_every_part(tensors["dq"], plan.division.splits), 1)
+    dq, splits = tensors["dq"], plan.division.splits
+    dq = dq if splits == 1 else _every_part(dq, splits).sum(0)
     dk, dv = summed(tensors["dk"], problem.k), summed(tensors["dv"], problem.v)
     return Gradients(dq, dk, dv, tensors.get("dsink"), operands)
 
@@ -152,7 +153,7 @@ def _new_scratch(like: Tensor, size: int) -> Tensor:
 
 
 def _prepared(plan: Plan, tensors: Tensors) -> tuple[Build, Scratch]:
-    types = tuple((name, x.dtype, x.dim()) for name, x in tensors.items())
+    types = tuple([(name, x.dtype, x.ndim) for name, x in tensors.items()])
     return _prepared_for(plan, types, target.host())
 
 

@@ -1,0 +1,132 @@
+"""The thread's state, which the caller set for the model and not for our own work."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+
+
+class Modes(NamedTuple):
+    """What an operator's result depends on, besides its arguments."""
+
+    grad: bool = True
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+
+    @classmethod
+    def current(cls) -> "Modes":
+        devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+        autocast = tuple((device, torch.get_autocast_dtype(device)) for device in devices)
+        return cls(torch.is_grad_enabled(), autocast)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """These modes, whatever is active now."""
+        wanted = dict(self.autocast)
+        with contextlib.ExitStack() as stack, torch.set_grad_enabled(self.grad):
+            for device in wanted.keys() | dict(Modes.current().autocast).keys():
+                state = torch.autocast(device, wanted.get(device), device in wanted, False)
+                stack.enter_context(state)
+            yield
+
+
+@contextlib.contextmanager
+def computing() -> Iterator[None]:
+    """For code that the dispatcher calls: run as from the top, without gradients."""
+    keys, without = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(without(key, False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        yield
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """As `computing`, recording a graph of our own that no saved-tensor hook sees."""
+    with computing(), _unhooked(), torch.enable_grad():
+        yield
+
+
+@contextlib.contextmanager
+def _unhooked() -> Iterator[None]:
+    deferred = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(deferred)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide from saved-tensor hooks and dispatch modes, and give the grad mode back afterwards.
+
+    A checkpoint counts the tensors that are saved under it, and a FLOP counter the operators.
+    """
+    with _unhooked(), _disable_current_modes(), torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """As `unobserved`, and out of function modes and inference mode. The `Modes` stay."""
+    grad = torch.is_grad_enabled()
+    modes = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
+    try:
+        with (
+            unobserved(),
+            torch._C._EnableTorchFunction(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+        ):
+            yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def neutral() -> Iterator[None]:
+    """As `tracing`, with gradients. A row of -inf has NaN gradients, which is no anomaly."""
+    with tracing(), torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
+        yield
+
+
+def has_function_mode(mode: object) -> bool:
+    return mode in _get_current_function_mode_stack()
+
+
+def remove_function_mode(mode: object) -> None:
+    """Wherever it is in the stack."""
+    modes = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def is_transformed() -> bool:
+    """Whether calls are being traced, batched or differentiated forwards, and so cannot wait."""
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+        or torch.compiler.is_exporting()
+        or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    )
+
+
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+def saveable(x: Tensor) -> Tensor:
+    """`x`, or if it was made under inference mode, an alias that autograd may save."""
+    if not x.is_inference() or torch.is_inference_mode_enabled():
+        return x
+    alias = torch.empty(0, dtype=x.dtype, device=x.device)
+    return alias.set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())

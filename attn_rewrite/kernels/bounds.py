@@ -1,0 +1,125 @@
+"""What every kernel takes for granted about a problem's values, checked once, outside them all.
+
+Kernels skip hidden pairs, so they could not make these checks themselves. A GPU is never waited
+for: there a check that fails is a device-side assertion, as eager's own is for an index.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from attn_rewrite.internals import operators
+from attn_rewrite.kernels.problem import Problem
+from attn_rewrite.kernels.schedule.evaluate import Evaluator
+from attn_rewrite.kernels.storage import chunks, distinct
+from attn_rewrite.spec.expr import AGE, KEY_AXIS, QUERY_AXIS, Expr, axis, size, walk
+from attn_rewrite.spec.intervals import Interval, interval
+from attn_rewrite.spec.visibility import SCORE_LIMIT
+
+CHUNK = 2**17  # values evaluated at once on a CPU, and a 32nd of those on a GPU
+Extents = tuple[int, ...]  # of the batch, query and key axes
+
+
+class OutOfBoundsError(IndexError):
+    pass
+
+
+def check_bounds(problem: Problem) -> None:
+    """Raise, as eager does, if any pair would read outside a table."""
+    for load, dim in problem.spec.lookups:
+        length = problem.operands[load.number].shape[dim]
+        message = f"attention looks up an index that is out of bounds for a table of size {length}"
+        inside = _stays(load.args[dim], Interval(0, length - 1), problem)
+        if isinstance(inside, Tensor):
+            operators.assert_async(inside, message)
+        elif not inside:
+            raise OutOfBoundsError(message)
+
+
+def wary_if_lifted(problem: Problem, wait: bool = False) -> Problem:
+    """`problem`, made wary if some term could lift a key that a finite mask hides."""
+    lifts = problem.spec.lifts
+    for term in lifts:
+        limits = Interval(high=SCORE_LIMIT / len(lifts))
+        flags = {x: Interval(0, 1) for x in walk(term) if x.op == "load"}
+        meant_to = not problem.q.is_cpu and limits.high < interval(term, flags).high < math.inf
+        low = not meant_to and _stays(term, limits, problem)
+        if isinstance(low, Tensor) and not wait:
+            operators.assert_async(low, "a term added to attention scores has grown beyond 1e8")
+        elif not low:
+            return replace(problem, spec=replace(problem.spec, wary=True))
+    return problem
+
+
+def _stays(x: Expr, limits: Interval, problem: Problem) -> bool | Tensor:
+    """Whether `x` is within `limits` at every pair. A tensor, if only a GPU could tell."""
+    extents, sizes = (*problem.q.shape[:-1], problem.keys), tuple(problem.sizes)
+    if (verdict := _stays_by_shape(x, limits, extents, sizes)) is not None:
+        return verdict
+    device, operands = problem.q.device, problem.operands
+    loads = [part for part in walk(x, into=lambda part: part.op != "load") if part.op == "load"]
+    if device.type == "cpu":
+        stored = {load: _span(operands[load.number]) for load in loads}
+        if interval(x, _leaves(extents, sizes) | stored).within(limits):
+            return True
+    values = _values(x, extents, Evaluator({}, device, sizes, operands))
+    inside = ~torch.stack([_strays(part, limits) for part in values]).any()
+    return bool(inside) if device.type == "cpu" else inside
+
+
+@lru_cache(1024)
+def _stays_by_shape(x: Expr, limits: Interval, extents: Extents, sizes: Extents) -> bool | None:
+    """None where it depends on what the operands hold."""
+    if interval(x, _leaves(extents, sizes)).within(limits):
+        return True
+    if "load" in x.ops:
+        return None
+    values = _values(x, extents, Evaluator({}, torch.device("cpu"), sizes))
+    return not any(_strays(part, limits) for part in values)
+
+
+def _leaves(extents: Extents, sizes: Extents) -> dict[Expr, Interval]:
+    known = {axis(n): Interval(0, extent - 1) for n, extent in enumerate(extents, -len(extents))}
+    known[AGE] = Interval(1 - extents[KEY_AXIS], extents[QUERY_AXIS] - 1)
+    return known | {size(n): Interval(x, x) for n, x in enumerate(sizes)}
+
+
+def _span(operand: Tensor) -> Interval:
+    low, high = (x.item() for x in distinct(operand).aminmax())
+    return Interval() if math.isnan(high) else Interval(low, high)
+
+
+def _strays(values: Tensor, limits: Interval) -> Tensor:
+    return ((values < limits.low) | (values > limits.high)).any()
+
+
+def _values(x: Expr, extents: Extents, evaluator: Evaluator) -> Iterator[Tensor]:
+    """Every value of `x`, in chunks. One that depends on age takes O(length)."""
+    device, sizes, operands = evaluator.device, evaluator.sizes, evaluator.operands
+    chunk = CHUNK if device.type == "cpu" else 32 * CHUNK
+    leaves = [y for y in walk(x, into=lambda y: y.op != "load") if y.op in ("load", "axis", "age")]
+    if len(leaves) == 1 and leaves[0].op == "load" and _reads_whole(load := leaves[0]):
+        for part in chunks(distinct(operands[load.number]), chunk):
+            yield Evaluator({load: part.to(load.dtype)}, device, sizes)(x)
+        return
+
+    def along(n: int, start: int, stop: int) -> Tensor:
+        run = torch.arange(start, stop, dtype=torch.int32, device=device)
+        return run.view(-1, *[1] * (-1 - n))
+
+    known = {axis(n): along(n, 0, extents[n]) for n in x.axes - {QUERY_AXIS}}
+    queries = extents[QUERY_AXIS] if QUERY_AXIS in x.axes else 1
+    if x.shift_invariant:
+        known[AGE], queries = along(KEY_AXIS, 1 - extents[KEY_AXIS], queries), 1
+    rows = max(1, chunk // math.prod(extents[n] for n in x.axes - {QUERY_AXIS}))
+    for start in range(0, queries, rows):
+        known[axis(QUERY_AXIS)] = along(QUERY_AXIS, start, min(start + rows, queries))
+        yield Evaluator(known, device, sizes, operands)(x)
+
+
+def _reads_whole(load: Expr) -> bool:
+    return all(x.op == "axis" for x in load.args) and len(load.axes) == len(load.args)

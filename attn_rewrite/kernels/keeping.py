@@ -1,0 +1,106 @@
+"""Two ops that keep backward from reading what has changed since forward.
+
+Both are opaque to the compiler, which would remove a `clone` and recompute arithmetic.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attn_rewrite.internals import ambient, operators
+from attn_rewrite.kernels.storage import chunks, distinct
+
+CHUNK = 2**17  # entries summed at once on a CPU, and a 64th of those on a GPU
+_MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, with well-spread bits
+CHANGED = (
+    "a mask or bias of fused attention was changed between forward and backward. Backward reads it"
+    " again, and it is too large to copy for each layer: pass a new tensor in place of refilling it"
+)
+
+_library = torch.library.Library("attn_rewrite", "FRAGMENT")
+_library.define("snapshot(Tensor x) -> Tensor")
+_library.define("snapshot_forward(Tensor x) -> Tensor")
+_library.define("watch(Tensor result, Tensor x) -> Tensor")
+_library.define("watch_forward(Tensor result, Tensor x) -> (Tensor, Tensor)")
+_library.define("unchanged(Tensor x, Tensor checksum, Tensor grad) -> Tensor")
+_ops = torch.ops.attn_rewrite
+snapshot = _ops.snapshot.default
+watch = _ops.watch.default  # a copy of `result`, whose backward raises if `x` has changed
+
+
+def copied(x: Tensor) -> Tensor:
+    """A copy in which what `x` only repeats is stored once."""
+    stored = distinct(x)
+    return x.clone() if stored is x else stored.clone().expand(x.shape).detach()
+
+
+def _checksum(x: Tensor) -> Tensor:
+    """The sum of each word times a scrambled odd number for its place, modulo 2**64.
+
+    Words have at most 32 bits, so a change escapes with a chance of about 2**-32.
+    """
+    x = distinct(x)
+    x = x.permute(sorted(range(x.dim()), key=lambda dim: -x.stride()[dim]))
+    limit = CHUNK if x.is_cpu else 64 * CHUNK
+    weights = torch.arange(1, 1 + min(4 * limit, x.numel() * x.itemsize), device=x.device)
+    for mixer in _MIXERS:
+        weights *= mixer
+        weights ^= weights >> 29
+    weights |= 1
+    total = weights.new_zeros(())
+    for part in chunks(x, 4 * limit // x.itemsize):
+        words = part.contiguous().view(-1).view(torch.uint8)
+        if not (len(words) % 4 or words.storage_offset() % 4):
+            words = words.view(torch.int32)
+        total = total * _MIXERS[0] + words.long().mul_(weights[: len(words)]).sum()
+    return total
+
+
+def _unchanged(x: Tensor, checksum: Tensor, grad: Tensor) -> Tensor:
+    """1. It takes `grad` so that no compiler can move it into forward."""
+    operators.assert_async(_checksum(x) == checksum, CHANGED)
+    return grad.new_ones(())
+
+
+class _Snapshot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return _ops.snapshot_forward.default(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class _Watch(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, x: Tensor) -> Tensor:
+        # One op gives both, or a compiler would put the checksum off until backward.
+        result, checksum = _ops.watch_forward(result, x)
+        ctx.save_for_backward(ambient.saveable(x), checksum)
+        ctx.set_materialize_grads(False)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        return grad * _ops.unchanged(*ctx.saved_tensors, grad.detach()), None
+
+
+_library.impl("snapshot", _Snapshot.apply, "CompositeImplicitAutograd")
+_library.impl("watch", lambda y, x: _Watch.apply(y, x.detach()), "CompositeImplicitAutograd")
+for _op, _real, _fake in (
+    ("snapshot_forward", copied, copied),
+    (
+        "watch_forward",
+        lambda y, x: (y.clone(), _checksum(x)),
+        lambda y, x: (y.clone(), x.new_empty((), dtype=torch.int64)),
+    ),
+    ("unchanged", _unchanged, lambda x, checksum, grad: grad.new_empty(())),
+):
+    _library.impl(_op, _real, "CompositeExplicitAutograd")
+    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"attn_rewrite::{_op}", _fake, lib=_library)
