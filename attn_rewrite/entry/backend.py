@@ -1,22 +1,23 @@
 """The torch.compile backend."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
-from attn_rewrite.internals import compilers, dynamo
+from attn_rewrite.entry import recompiles
+from attn_rewrite.entry.history import HISTORY
+from attn_rewrite.graph.nodes import rounds_to_half
+from attn_rewrite.graph.replace.results import compiled_around_deferred
+from attn_rewrite.internals import ambient, compilers, dynamo, trees
 from attn_rewrite.options import Options
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, are_real
 
-_history = Report()
 _CUT = ("graph-break", "weights-escape")  # how a site looks from one side of a split
-
-
-def compiled_report() -> Report:
-    """Every attention site that the backend has met in this process, in order."""
-    return Report(list(_history.sites))
 
 
 def backend(
@@ -26,7 +27,7 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return compile_graph(module, example_inputs, Options.parse(options, mode), _history)
+    return compile_graph(module, example_inputs, Options.parse(options, mode), HISTORY)
 
 
 backend.reset = compilers.reset_cuda_graphs  # type: ignore[attr-defined]  # torch.compiler.reset()
@@ -36,13 +37,15 @@ def compile_graph(
     module: GraphModule, inputs: Sequence[Any], options: Options, report: Report
 ) -> Callable[..., Any]:
     """Rewrite and compile one graph, and add its sites to `report`."""
-    rewriting = Rewriting(module, inputs, options)
     splitter = dynamo.ddp_splitter()
+    rewriting = Rewriting(module, inputs, options, defers=not splitter)
     if splitter and any(site.code in _CUT for site in rewriting.report.sites):
         dynamo.recapture_unsplit(splitter)
     rewriting.try_on(inputs)
     rewriting.enforce()
     compiled = _compile(rewriting, inputs)
+    if rewriting.candidates:
+        recompiles.watch_current_frame()
     if splitter:
         return _settled_on_first_call(rewriting, compiled, report)
     _record(rewriting, report)  # only now: compiling can make Dynamo start again
@@ -55,14 +58,27 @@ def _record(rewriting: Rewriting, report: Report) -> None:
 
 
 def _compile(rewriting: Rewriting, inputs: Sequence[Any]) -> Callable[..., Any]:
-    options = rewriting.options
+    options, module = rewriting.options, rewriting.result()
     if options.compiler == "aot_eager":
-        return compilers.aot_eager(rewriting.result(), inputs)
-    config: dict[str, Any] = {}
+        compiler = partial(compilers.aot_eager, inputs=inputs)
+    else:
+        config = _inductor_config(rewriting) | dict(options.inductor)
+        compiler = partial(compilers.inductor, inputs=inputs, config=config)
+    compiled = compiled_around_deferred(module, compiler)
+    frozen = any(isinstance(x, Tensor) and x.is_inference() for x in inputs)
+    if not (frozen and rewriting.candidates and torch.is_grad_enabled()):
+        return compiled
+    # Backward reads a mask that eager's would not, and autograd cannot save an inference tensor.
+    return lambda *args: compiled(*trees.tree_map_only(Tensor, ambient.saveable, args))
+
+
+def _inductor_config(rewriting: Rewriting) -> dict[str, Any]:
+    config = {}
     if not all(site.rewritten for site in rewriting.report.sites):
-        # Inductor's own attention patterns miscompile some of what we decline.
-        config = {"pattern_matcher": False}
-    return compilers.inductor(rewriting.result(), inputs, config | dict(options.inductor))
+        config["pattern_matcher"] = False  # its attention patterns miscompile some that we decline
+    if rewriting.candidates and rounds_to_half(rewriting.traced.graph):
+        config["emulate_precision_casts"] = True  # or it drops roundings on the way to a site
+    return config
 
 
 def _settled_on_first_call(

@@ -1,31 +1,51 @@
-"""The pass on an FX graph."""
+"""The pass on an FX graph or an exported program."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from attn_rewrite.entry import exported
 from attn_rewrite.graph import nodes
 from attn_rewrite.internals import operators
 from attn_rewrite.options import Options
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting
 
+Rewritable = TypeVar("Rewritable", GraphModule, ExportedProgram)
+
 
 def rewrite(
-    graph_module: GraphModule, example_inputs: Sequence[Any], **options: Any
-) -> tuple[GraphModule, Report]:
-    """Fuse the attention in an FX graph. Takes the backend's options as keywords.
+    graph: Rewritable, example_inputs: Sequence[Any], **options: Any
+) -> tuple[Rewritable, Report]:
+    """Fuse the attention in an FX graph or an exported program. Takes the backend's options.
 
-    Returns a new graph, or the given one if nothing was fused, and a report. The new graph shares
-    the old one's parameters, and is specialised to the examples' shapes, which it checks.
+    Returns a new one, or the given one if nothing was fused, and a report. The new one shares the
+    old one's parameters. A graph is specialised to the examples' shapes, which it checks. A program
+    keeps its dynamic shapes, and chooses its kernels where it runs.
     """
-    rewriting = Rewriting(graph_module, example_inputs, Options.parse(options))
-    rewriting.try_on(example_inputs)
-    result = rewriting.result()
+    parsed = Options.parse(options)
+    if isinstance(graph, ExportedProgram):
+        module, inputs = graph.graph_module, exported.graph_inputs(graph, example_inputs)
+        fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+        rewriting = Rewriting(module, fakes, parsed, defers=False)
+    elif isinstance(graph, GraphModule):
+        module, inputs = graph, list(example_inputs)
+        rewriting = Rewriting(module, inputs, parsed)
+    else:
+        raise TypeError(
+            f"rewrite takes an FX graph or an exported program, not a {type(graph).__name__}."
+            " Call attn_rewrite.fuse(model), or pass torch.export.export(model, inputs)"
+        )
+    rewriting.try_on(inputs)
+    result = rewriting.result(portable=module is not graph)
     rewriting.announce()
-    if result is not graph_module:
-        _assert_shapes(result)
+    if result is module:
+        return graph, rewriting.report
+    if isinstance(graph, ExportedProgram):
+        return cast(Any, exported.with_graph(graph, result)), rewriting.report
+    _assert_shapes(result)
     return result, rewriting.report
 
 

@@ -1,0 +1,31 @@
+"""A recording owns what it will read, so that no later write can reach it, however it is made."""
+
+import weakref
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from attn_rewrite.deferred.recipe import Form
+from attn_rewrite.graph.nodes import LONG
+from attn_rewrite.internals import operators
+from attn_rewrite.kernels.keeping import snapshot
+from attn_rewrite.kernels.storage import distinct
+
+_shared: weakref.WeakValueDictionary[Hashable, Tensor] = weakref.WeakValueDictionary()
+
+
+def owned(x: Tensor) -> Tensor:
+    """A copy. Of a large mask, one serves every layer for as long as the mask is unchanged."""
+    if type(x) is not Tensor and not isinstance(x, torch.nn.Parameter):
+        return x.clone()
+    if x.dim() < 2 or min(x.shape[-2:]) < 2 * LONG:
+        return snapshot(x)
+    learns = x.requires_grad and torch.is_grad_enabled()
+    key = Form.of(x), learns and (id(x), operators.version(x))
+    copy = _shared.get(key)
+    stale = copy is None or (learns and copy.source() is not x)  # type: ignore[attr-defined]
+    if copy is None or stale or not torch.equal(distinct(copy), distinct(x)):
+        copy = _shared[key] = snapshot(x)
+        copy.source = weakref.ref(x)  # type: ignore[attr-defined]
+    return copy
