@@ -6,7 +6,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import attn_rewrite
+from attn_rewrite.entry.fuse import fused
 from attn_rewrite.kernels.registry import KERNELS
+from attn_rewrite.options import Options
+from attn_rewrite.report.report import Report
+from attn_rewrite.verify import compare
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
@@ -56,18 +60,61 @@ class Compiled:
         want = run(self.function, self.function, args)
         dtypes = [x.dtype for x in (*want[0], *tree_leaves(args)) if torch.is_tensor(x)]
         tolerance = tolerance or max(TOLERANCE.get(dtype, 0) for dtype in dtypes)
-        for a, b in zip(got[0], want[0], strict=True):
-            assert_close(a, b, tolerance)
-            assert layout(a) == layout(b)
-        scale = max((magnitude(grad) for grad in want[1]), default=0) / 30
-        for a, b in zip(got[1], want[1], strict=True):
-            assert_close(a.where(b.isfinite(), b), b, tolerance, scale)
-        for a, b in zip(got[2], want[2], strict=True):
-            assert_close(a, b, tolerance)
+        halves = {torch.float16, torch.bfloat16}.intersection(dtypes)
+        scale = max(map(magnitude, (*want[0], *want[1])), default=0) / 30
+        floor = compare.tolerance(halves, torch.device("cpu")) * compare.gradient_scale(
+            dict(enumerate((*want[0], *want[1])))
+        )
+        for kind, least in enumerate((0, scale, 0)):
+            for n, (a, b) in enumerate(zip(got[kind], want[kind], strict=True)):
+                assert kind or layout(a) == layout(b)
+                a = a.where(b.isfinite(), b) if kind == 1 else a
+                try:
+                    assert_close(a, b, tolerance, least)
+                except AssertionError:
+                    alike = halves and torch.equal(a.isfinite(), b.isfinite())
+                    if not (alike and self.errs_as_eager(args, kind, n, floor)):
+                        raise
         return self
 
+    def errs_as_eager(self, args, kind, n, floor):
+        """The contract's float64 rule. One draw of eager's error can be small by luck."""
+        ours, theirs = [], []
+        for seed in range(4):
+            exact = in_float64(self.function, args, seed)[kind][n]
+            ours.append(magnitude(run(self, self.function, args, seed)[kind][n] - exact))
+            theirs.append(magnitude(run(self.function, self.function, args, seed)[kind][n] - exact))
+        return max(ours) <= max(2 * max(theirs), floor)
 
-def run(call, function, args):
+
+class Fused(Compiled):
+    """As `Compiled`, through `fuse`."""
+
+    def __init__(self, function, at_any_size=False, **options):
+        report = Report()
+        self.function, self.sites = attn_rewrite.unfuse(copy.deepcopy(function)), report.sites
+        self.call = fused(function, Options.parse(options), report, at_any_size)
+        if isinstance(function, torch.nn.Module):  # the unfused twin shares its parameters
+            self.function.load_state_dict(function.state_dict(keep_vars=True), assign=True)
+
+    def __call__(self, *args, **kwargs):
+        return self.call(*args, **kwargs)
+
+
+WAYS = {"compile": Compiled, "fuse": Fused}
+
+
+def in_float64(function, args, seed):
+    def wide(x):
+        return x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+
+    function = (
+        copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+    )
+    return run(function, function, tree_map_only(torch.Tensor, wide, args), seed)
+
+
+def run(call, function, args, seed=1):
     args = tree_map_only(torch.Tensor, copy.deepcopy, args)
     outputs = [x for x in tree_leaves(call(*args)) if torch.is_tensor(x)]
     tensors = [x for x in tree_leaves(args) if torch.is_tensor(x)]
@@ -76,7 +123,7 @@ def run(call, function, args):
     roots = [x for x in outputs if x.requires_grad]
     if not (roots and sources):
         return outputs, [], tensors
-    generator = torch.Generator().manual_seed(1)
+    generator = torch.Generator().manual_seed(seed)
     cotangents = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
     return outputs, torch.autograd.grad(roots, sources, cotangents, materialize_grads=True), tensors
 

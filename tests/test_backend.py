@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 import attn_rewrite
+from attn_rewrite import UnfusedError
+from attn_rewrite.internals import compilers
 from attn_rewrite.kernels.registry import KernelUnavailableError
-from attn_rewrite.rewriting import UnfusedError
 from tests.support import Compiled, ages, assert_fused, largest_allocation, leaf, plain, qkv
 
 
@@ -64,8 +66,21 @@ def test_on_a_gpu(mode, dtype, masked):
     assert [site.verified for site in compiled.sites] == [True]
 
 
-def test_modes_reach_inductor():
+def test_modes_reach_inductor(monkeypatch):
+    configs = []
+    monkeypatch.setattr(
+        compilers, "inductor", lambda graph, inputs, config: configs.append(config) or graph
+    )
     assert_fused(plain, *qkv(), mode="reduce-overhead")
+    assert configs == [{"triton.cudagraphs": True}]
+
+
+def test_results_and_gradients_need_no_copy_for_their_consumers():
+    compiled, x = Compiled(Block(), compiler="inductor"), leaf(2, 40, 16)
+    _, codes = run_and_get_code(lambda: compiled(x).sum().backward())
+    assert len(codes) == 2 and not any(
+        "fused_clone" in code or "snapshot" in code for code in codes
+    )
 
 
 def test_inductor_never_gets_to_miscompile_a_declined_site():
@@ -73,8 +88,8 @@ def test_inductor_never_gets_to_miscompile_a_declined_site():
         return (q @ k.transpose(-2, -1) / 4.0).softmax(-2) @ v
 
     with torch.no_grad():
-        compiled = Compiled(over_queries, compiler="inductor").matches_eager(*qkv())
-    assert [site.code for site in compiled.sites] == ["wrong-axis"]
+        compiled = Compiled(over_queries, compiler="inductor", exclude="*").matches_eager(*qkv())
+    assert [site.code for site in compiled.sites] == ["excluded"]
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
@@ -270,7 +285,8 @@ def test_a_custom_backward_beside_the_site_is_kept():
 
 def test_a_custom_backward_inside_the_site_is_kept():
     compiled = Compiled(lambda q, k, v: Reversed.apply(q @ k.mT).softmax(-1) @ v)
-    assert [site.code for site in compiled.matches_eager(*qkv()).sites] == ["not-pointwise"]
+    (site,) = compiled.matches_eager(*qkv()).sites
+    assert (site.code, "the custom function Reversed" in site.reason) == ("not-row-wise", True)
 
 
 def test_a_hook_is_kept():
@@ -314,8 +330,8 @@ def test_a_forced_kernel_says_why_it_cannot_run():
 
 
 def test_strict_raises_for_a_declined_site():
-    with pytest.raises(Exception, match=f"{UnfusedError.__name__}.*query axis"):
-        Compiled(lambda q, k, v: (q @ k.mT).softmax(-2) @ v, strict=True)(*qkv())
+    with pytest.raises(Exception, match=f"{UnfusedError.__name__}.*cumsum"):
+        Compiled(lambda q, k, v: (q @ k.mT).softmax(-1).cumsum(-2) @ v, strict=True)(*qkv())
 
 
 def test_quiet_by_default_and_told_through_logging(caplog, recwarn):
@@ -375,6 +391,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 def test_a_warm_disk_cache_serves_only_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
 

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.rewriting import UnfusedWarning
-from tests.support import Compiled, ages, break_kernels
+from tests.support import Compiled, Fused, ages, break_kernels
 
 N = 24
 
@@ -47,6 +47,18 @@ def fsdp(model, mesh):
         fully_shard(layer, mesh=mesh)
     fully_shard(model, mesh=mesh)
     return [model, *compiled]
+
+
+def fused_ddp(model, mesh):
+    fused = Fused(model, at_any_size=True)
+    return [DistributedDataParallel(model, bucket_cap_mb=1), fused]
+
+
+def fused_fsdp(model, mesh):
+    fused = Fused(model, at_any_size=True)
+    for part in (*model, model):
+        fully_shard(part, mesh=mesh)
+    return [model, fused]
 
 
 def tensor_parallel(model, mesh, **options):
@@ -86,6 +98,8 @@ def rank_main(rank, store):
     for relative in (False, True):
         assert [site.verified for site in compare(ddp, mesh, relative)] == [True, True]
     assert [site.verified for site in compare(fsdp, mesh)] in ([True], [True, True])
+    for wrap in fused_ddp, fused_fsdp:
+        assert {site.verified for site in compare(wrap, mesh)} == {True}
     # Only rank 0 verifies, so a collective in verification would hang or pair up wrongly.
     sites = compare(tensor_parallel, mesh, verify=rank == 0)
     assert [(site.rewritten, site.verified) for site in sites] == [(True, rank == 0 or None)] * 2

@@ -88,11 +88,12 @@ def test_any_number_of_calls_leave_the_users_compilations_alone(tool):
     theirs = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
     x, known = torch.randn(2, 8, 16), len(attn_rewrite.compiled_report().sites)
     theirs(x)
-    for length in range(9, 19):  # more than Dynamo's limit on recompiling
-        assert tool(model, torch.randn(2, length, 16)).sites[0].verified
-    theirs(x)
-    assert len(graphs) == 2
-    theirs(x.requires_grad_())
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for length in range(9, 12):  # more than that limit
+            assert tool(model, torch.randn(2, length, 16)).sites[0].verified
+        theirs(x)
+        assert len(graphs) == 2
+        theirs(x.requires_grad_())
     assert len(graphs) > 2
     assert len(attn_rewrite.compiled_report().sites) == known
 
@@ -167,10 +168,97 @@ def test_a_stock_module_is_not_located_in_our_own_code():
     assert "workload.py" not in f"{site.location} {site.reason}"
 
 
-def test_attention_that_dynamo_does_not_capture_is_counted():
-    hidden = torch.compiler.disable(attend)
-    report = attn_rewrite.inspect(lambda x: attend(hidden(hidden(x))), torch.randn(2, 32, 16))
-    assert len(report.sites) == 1 and "2 softmax calls ran outside" in str(report)
+class Recompute(torch.autograd.Function):
+    """A repository's own checkpoint, which Dynamo cannot trace."""
+
+    @staticmethod
+    def forward(ctx, block, x):
+        ctx.block, ctx.x = block, x
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            out = ctx.block(x := ctx.x.detach().requires_grad_())
+        return None, *torch.autograd.grad(out, x, grad)
+
+
+class Recomputed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = StandardAttention(16, 2).eval()
+
+    def forward(self, x):
+        return Recompute.apply(self.block, x)
+
+
+def test_attention_that_runs_outside_the_graphs_is_a_site():
+    model, x = Recomputed(), torch.randn(2, 512, 16, requires_grad=True)
+    report = attn_rewrite.inspect(model, x)
+    assert (report.sites[-1].code, report.sites[-1].module) == ("outside-graph", "block")
+    assert 4 * report.fuse_bytes < report.memory.rewritten_bytes
+    assert report.usage == "model = attn_rewrite.fuse(model)"
+    assert "not by attention" not in str(report)
+    with pytest.raises(AssertionError, match="outside any graph"):
+        Inspector(strict=True).assert_equivalent(model, x[:, :20].detach().requires_grad_())
+
+
+def test_time_is_measured_with_memory_and_the_report_ends_with_code():
+    report = Inspector(lengths=[2**20], kernel="tiled").inspect(attend, torch.randn(2, 64, 16))
+    assert report.memory.original_seconds > 0 < report.memory.rewritten_seconds
+    assert report.lengths[0].original_seconds is None
+    assert str(report).endswith("""backend="attn_rewrite", options={'kernel': 'tiled'})""")
+
+
+def test_the_peak_is_said_to_lie_elsewhere_only_if_it_does():
+    def wide(x):
+        return attend(x).repeat(1, 1, 4096).sum()
+
+    assert "not by attention" in str(attn_rewrite.inspect(wide, torch.randn(2, 64, 16)))
+
+
+class Patches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Conv2d(3, 16, 8, 8)
+
+    def forward(self, image):
+        return attend(self.embed(image).flatten(2).mT)
+
+
+def pairs(z):
+    return (z @ z.mT + z[..., 0].unsqueeze(1)).softmax(-1) @ z
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "scaled"),
+    [(Patches(), (2, 3, 64, 96), (2, 3, 128, 192)), (pairs, (1, 24, 24, 8), (1, 128, 128, 8))],
+)
+def test_axes_that_belong_together_are_scaled_together(model, given, scaled):
+    found = with_length(Workload(model, (torch.randn(given),), {}, torch.device("cpu")))
+    assert found.at(128).first_shape == list(scaled)
+
+
+def test_lazy_modules_are_initialised_in_a_copy():
+    model = nn.Sequential(nn.LazyLinear(16), StandardAttention(16, 2))
+    assert attn_rewrite.inspect(model, torch.randn(2, 32, 5)).sites[0].verified
+    assert model[0].has_uninitialized_params()
+
+
+def test_what_another_thread_compiles_meanwhile_is_kept():
+    graphs = []
+    theirs = torch.compile(lambda x: x.sin(), backend=lambda g, _: graphs.append(g) or g)
+
+    @torch.compiler.disable
+    def meanwhile():
+        if not graphs and torch._dynamo.config.recompile_limit > 100:
+            (thread := threading.Thread(target=theirs, args=[torch.ones(2)])).start()
+            thread.join()
+
+    attn_rewrite.assert_equivalent(lambda x: (meanwhile(), attend(x))[1], torch.randn(2, 8, 16))
+    assert len(graphs) == 1
+    theirs(torch.ones(2))
+    assert len(graphs) == 1
 
 
 def test_the_length_is_told_from_equal_sizes():

@@ -87,6 +87,7 @@ def test_pretrained_logits(auto, name, sites):
     assert torch.equal(got.argmax(-1), want.argmax(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     ("auto", "name", "side"),

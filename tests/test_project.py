@@ -3,13 +3,16 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+
+import attn_rewrite
+from attn_rewrite.graph import cover
+from examples.standard_attention import StandardAttention
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "attn_rewrite").rglob("*.py"))
@@ -23,15 +26,22 @@ def python(*args, check=True):
     return done.stdout if check else done
 
 
-def test_the_readmes_command_and_code():
-    readme = (ROOT / "README.md").read_text()
-    command = re.search(r"^attn-rewrite (inspect \S+)", readme, re.M)[1]
-    assert "1 of 1 site rewritten, 1 verified" in python(
-        "-m", "attn_rewrite.cli", *shlex.split(command)
-    )
-    names = {"torch": torch, "model": torch.nn.Identity()}
-    exec(re.search(r"```python\n(.*?)```", readme, re.S)[1], names)
-    assert names["model"](torch.ones(1)) == 1
+def test_the_readmes_code():
+    """Its command is tested with the command line."""
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert len(snippets) == 2
+    for snippet in snippets:
+        names = {
+            "torch": torch,
+            "attn_rewrite": attn_rewrite,
+            "model": StandardAttention(16, 2).eval(),
+        }
+        x, known = torch.randn(2, 300, 16), len(attn_rewrite.compiled_report().sites)
+        with torch.no_grad():
+            want = names["model"](x)
+            exec(snippet, names)
+            torch.testing.assert_close(names["model"](x), want)
+        assert [site.verified for site in attn_rewrite.compiled_report().sites[known:]] == [True]
 
 
 def test_the_standard_example():
@@ -70,6 +80,42 @@ def test_the_classifier_example(tmp_path):
     assert "val.jsonl:2: KeyError('input_ids')" in python(*command, check=False).stderr
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("d_model: 32", "d_model: '32'", None),
+        ("learning_rate: 0.002", 'learning_rate: "2e-3"', None),
+        ("d_model: 32", "d_model:", "model.d_model must be a positive whole number"),
+        ("{ train: 480, val: 200 }", "", "'synthetic' is missing or empty"),
+        (None, "", "'model' is missing or empty"),
+    ],
+)
+def test_the_classifiers_configuration(old, new, message, tmp_path):
+    pytest.importorskip("yaml")
+    from examples.classifier.configuration import read
+
+    clean, changed = ROOT / "examples/classifier/small.yaml", tmp_path / "config.yaml"
+    changed.write_text(clean.read_text().replace(old, new) if old else new)
+    if message is None:
+        assert read(changed) == read(clean)
+    else:
+        with pytest.raises(ValueError, match=message):
+            read(changed)
+
+
+@pytest.mark.slow
+def test_the_gpu_script_rehearses_and_resumes(tmp_path):
+    variables = {"REHEARSE": "1", "KEPT": str(tmp_path / "kept"), "OMP_NUM_THREADS": "1"}
+    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for done in 1, 2:
+        out = tmp_path / str(done)
+        environment = os.environ | variables | {"OUT": str(out)}
+        subprocess.run(["bash", "bench/gpu.sh", "tune"], cwd=ROOT, env=environment, check=True)
+        (results,) = json.loads((out / "tiles.json").read_text()).values()
+        assert len(results) == done
+
+
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_the_perplexity_example():
     pytest.importorskip("transformers")
@@ -79,6 +125,7 @@ def test_the_perplexity_example():
     assert sparse > 1.2 * eager
 
 
+@pytest.mark.slow
 def test_the_benchmark_saves_and_resumes(tmp_path):
     results = tmp_path / "results.json"
     common = "-m", "bench", "--preset", "tiny", "--rounds", 2, "--output", results
@@ -113,9 +160,10 @@ def test_the_benchmark_tables_are_the_saved_results():
 
 def test_every_reason_for_declining_is_documented():
     source = "".join(path.read_text() for path in SOURCES)
-    codes = set(
-        re.findall(r'(?:RefusedError|Refusal|drop|_decline)\(\s*(?:[\w.]+,\s*)?"([a-z-]+)"', source)
+    calls = (
+        r'(?:(?:RefusedError|Refusal|drop|_decline)\(\s*(?:[^,"]+,\s*)?|code=|reason = )"([a-z-]+)"'
     )
+    codes = set(re.findall(calls, source)) - set(cover._OF_THE_SPELLING)
     assert codes == set(re.findall(r"^## `(.+)`", (ROOT / "docs/declined.md").read_text(), re.M))
 
 

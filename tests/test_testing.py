@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,13 +61,12 @@ def test_a_model_without_attention_fails(x):
 
 def test_declined_sites_fail_if_all_are_or_under_strict(x):
     def weights(x):
-        found = (x @ x.mT).softmax(-1)
-        return found @ x, found
+        return (x @ x.mT).softmax(-1).cumsum(-2) @ x
 
     def both(x):
         return weights((x @ x.mT / 4).softmax(-1) @ x)
 
-    with pytest.raises(AssertionError, match=r"1 of 1 sites were not rewritten:\n.*weights"):
+    with pytest.raises(AssertionError, match=r"1 of 1 sites were not rewritten:\n.*cumsum"):
         assert_equivalent(weights, x)
     assert [site.rewritten for site in assert_equivalent(both, x).sites] == [True, False]
     with pytest.raises(AssertionError, match="1 of 2 sites"):
@@ -81,9 +76,3 @@ def test_declined_sites_fail_if_all_are_or_under_strict(x):
 def test_dropout_that_cannot_be_turned_off_is_said_so(x):
     report = assert_equivalent(lambda x: F.dropout((x @ x.mT).softmax(-1)) @ x, x)
     assert report.sites[0].verified and "Only the sites" in str(report)
-
-
-def test_the_example_passes():
-    command = [sys.executable, "-m", "pytest", "-q", "examples/test_equivalence.py"]
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

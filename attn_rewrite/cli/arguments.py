@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from attn_rewrite.cli.console import Exit, complain
-from attn_rewrite.report.units import parse_bytes
+from attn_rewrite.report.units import parse_bytes, parse_count, parse_counts
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 DTYPES = (*FLOATS, "bool", "int64", "int32", "uint8")
@@ -21,6 +21,8 @@ _ALIASES = {
     **dict.fromkeys(("long", "int", "i64"), "int64"),
     "bf16": "bfloat16",
 }
+
+_TIMES = "[xX*\u00d7]"
 
 _DESCRIPTION = """\
 Find the attention in a model, rewrite and verify it, and report the memory saved.
@@ -43,7 +45,7 @@ examples:
 
 exit status:
   0 fine, 1 the model raised an error, 2 wrong usage, 3 a rewrite did not match the original,
-  4 a site stayed unfused under --strict
+  4 attention stayed quadratic under --strict
 """
 
 
@@ -55,22 +57,29 @@ class InputSpec:
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     value: Any = None
+    marked: tuple[int, ...] = ()  # the axes written as N, whose size in `shape` is a default
 
 
 def input_spec(text: str) -> InputSpec:
     named = re.fullmatch(r"\s*([A-Za-z_]\w*)\s*=(.*)", text)
     name, rest = (named[1], named[2].strip()) if named else (None, text.strip())
-    if rest in ("True", "False", "None") or re.fullmatch(r"-?\d+\.\d*(e-?\d+)?", rest):
+    is_float = re.fullmatch(r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)", rest)
+    if rest in ("True", "False", "None") or is_float:
         return InputSpec(name, value=ast.literal_eval(rest))
     if name and re.fullmatch(r"0|-?[1-9]\d*", rest):
         return InputSpec(name, value=int(rest))
     sizes, _, dtype = rest.partition(":")
-    words = re.split(r"\s*[xX*,\u00d7]\s*", sizes.strip().strip("[]()").strip().removesuffix(","))
-    if not all(word.isdecimal() and int(word) for word in words):
+    sizes = sizes.strip().strip("[]()").strip().removesuffix(",")
+    if re.search(_TIMES, sizes):  # a comma can then only group thousands
+        sizes = re.sub(r",(?=\d{3}(?!\d))", "", sizes)
+    words = re.split(rf"\s*(?:{_TIMES}|,)\s*", sizes)
+    marked = tuple(n for n, word in enumerate(words) if word in ("N", "n"))
+    shape = [1024 if n in marked else parse_count(word) or 0 for n, word in enumerate(words)]
+    if not all(shape):
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a shape; write positive sizes, as in 8x512x512 or mask=8x512:bool"
         )
-    return InputSpec(name, tuple(map(int, words)), _dtype(dtype, DTYPES) if dtype else None)
+    return InputSpec(name, tuple(shape), _dtype(dtype, DTYPES) if dtype else None, None, marked)
 
 
 def _dtype(text: str, choices: tuple[str, ...] = FLOATS) -> str:
@@ -81,10 +90,10 @@ def _dtype(text: str, choices: tuple[str, ...] = FLOATS) -> str:
 
 
 def _lengths(text: str) -> list[int]:
-    words = text.strip("[] ").replace(",", " ").split()
-    if not words or not all(word.isdecimal() and int(word) for word in words):
+    lengths = [n or 0 for n in parse_counts(text)]
+    if not all(lengths):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of lengths such as 512,2048,8192")
-    return list(map(int, words))
+    return lengths
 
 
 def _size(text: str) -> int:
@@ -126,8 +135,9 @@ def parser() -> argparse.ArgumentParser:
         default=[],
         type=input_spec,
         metavar="[NAME=]SHAPE[:DTYPE]",
-        help="an input, such as 8x512x512 or mask=8x512:bool; repeat it for each (default: the"
-        " file's get_inputs(), or inferred from the first layer)",
+        help="an input, such as 8x512x512 or mask=8x512:bool; repeat it for each, and"
+        " write N for the axes that --lengths scales (default: the file's"
+        " get_inputs(), or inferred from the first layer)",
     )
     add("--dtype", type=_dtype, help="cast the model and its inputs, as in bfloat16")
     add(
@@ -154,6 +164,7 @@ def parser() -> argparse.ArgumentParser:
         choices=("inductor", "aot_eager"),
         help="measure the rewritten model compiled (default: its graph runs op by op)",
     )
+    add("--exclude", action="append", metavar="PATTERN", help="leave these modules alone")
     add("--approximate", choices=("logsparse",), help="restrict self-attention; changes results")
     add("--logsparse-window", type=int, metavar="N", help="nearby tokens that stay visible")
     add(
@@ -165,5 +176,5 @@ def parser() -> argparse.ArgumentParser:
 
     add = command.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print the report as JSON, and nothing else")
-    add("--strict", action="store_true", help="exit with status 4 if a site stays unfused")
+    add("--strict", action="store_true", help="exit with status 4 if attention stays quadratic")
     return top

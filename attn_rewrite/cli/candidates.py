@@ -34,6 +34,7 @@ def candidates(module: ModuleType) -> tuple[list[str], list[str]]:
     inner = {id(part) for name in instances for part in list(scope[name].modules())[1:]}
     by_convention = [name for name in classes if name == "Model" and "get_inputs" in scope]
     ranks = (
+        [name for name in builders if name == "get_model"],
         by_convention,
         [name for name in instances if id(scope[name]) not in inner],
         builders,
@@ -45,13 +46,18 @@ def candidates(module: ModuleType) -> tuple[list[str], list[str]]:
 
 def config_class(module: ModuleType, model: type, parameter: str) -> type | None:
     """The class in the file that `model`'s `parameter` evidently wants an instance of."""
-    if not re.search(_CONFIG, parameter, re.IGNORECASE):
+    if not is_configuration(parameter):
         return None
     kinds = {n: x for n, x in vars(module).items() if isinstance(x, type) and re.search(_CONFIG, n)}
     annotation = inspect.signature(model).parameters[parameter].annotation
     names = getattr(annotation, "__name__", annotation), f"{model.__name__}Config"
     only = list(kinds.values()) if len(kinds) == 1 else [None]
     return next((kinds[name] for name in names if name in kinds), only[0])
+
+
+def is_configuration(parameter: str) -> bool:
+    """Whether it evidently takes an object, which no literal can stand for."""
+    return bool(re.search(rf"{_CONFIG}|^(opts?|hps?|conf)$", parameter, re.IGNORECASE))
 
 
 def required(function: Any) -> list[str]:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from attn_rewrite.cli.arguments import InputSpec
 from attn_rewrite.cli.console import Exit, UsageError, brief, complain, progress, stdout_kept_clean
 from attn_rewrite.cli.inference import NoInputError, infer, takes_shapes
 from attn_rewrite.cli.inputs import Inputs, build
+from attn_rewrite.cli.stub import stub
 from attn_rewrite.cli.target import Loaded
 from attn_rewrite.inspection.inspector import Inspector
+from attn_rewrite.inspection.lazy import has_lazy_weights
 from attn_rewrite.inspection.workload import InspectionError
 from attn_rewrite.internals import trees
 from attn_rewrite.report.report import Report
@@ -29,7 +32,14 @@ from attn_rewrite.report.units import format_shape
 
 PLOT_LENGTHS = (512, 1024, 2048, 4096, 8192)
 PLOT_FORMATS = (".png", ".svg", ".pdf", ".jpg")
-_PASSED_ON = ("kernel", "compiler", "approximate", "logsparse_window", "logsparse_modules")
+_PASSED_ON = (
+    "kernel",
+    "compiler",
+    "approximate",
+    "logsparse_window",
+    "logsparse_modules",
+    "exclude",
+)
 _LIBRARIES = tuple(
     f"{Path(file).parent}{os.sep}" for file in (attn_rewrite.__file__, torch.__file__)
 )
@@ -41,7 +51,7 @@ def run(arguments: Namespace) -> Exit:
         with stdout_kept_clean(), progress() as show, target.importing():
             report = _inspect(arguments, show)
     except (UsageError, InspectionError) as error:
-        complain(str(error))
+        complain(str(error), getattr(error, "stub", ""))
         return Exit.USAGE
     except (Exception, SystemExit) as error:
         _show_traceback(error)
@@ -49,16 +59,17 @@ def run(arguments: Namespace) -> Exit:
 
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     if arguments.plot:
-        from attn_rewrite.report import plot
-
         try:
-            plot.save(report, arguments.plot)
+            report.plot().savefig(arguments.plot)
+        except ValueError as error:
+            complain(str(error))
+            return Exit.USAGE
         except OSError as error:
             complain(f"cannot write {arguments.plot}: {error.strerror}")
             return Exit.USAGE
     if any(site.verified is False for site in report.sites):
         return Exit.MISMATCH
-    if arguments.strict and not all(site.rewritten for site in report.sites):
+    if arguments.strict and any(site.fails_strict for site in report.sites):
         return Exit.UNFUSED
     return Exit.OK
 
@@ -99,6 +110,7 @@ def _inspect(arguments: Namespace, show: Callable[[str], None]) -> Report:
     loaded = (hub if arguments.target.startswith(hub.PREFIX) else target).load(arguments.target)
     floats = _cast(loaded.model, arguments.dtype)
     show("making the inputs")
+    arguments.input = _with_marked_length(arguments.input, arguments.lengths)
     args, kwargs = _inputs(loaded, arguments.input, floats, casts=bool(arguments.dtype))
     try:
         report = inspector.inspect(loaded.model, *args, **kwargs)
@@ -108,6 +120,18 @@ def _inspect(arguments: Namespace, show: Callable[[str], None]) -> Report:
         raise
     report.notes[:0] = loaded.notes
     return report
+
+
+def _with_marked_length(specs: Sequence[InputSpec], lengths: Sequence[int]) -> list[InputSpec]:
+    """N is the first of --lengths. Without those, it is 224 for the sides of an image."""
+    first = next((spec.marked for spec in specs if spec.marked), ())
+    n = lengths[0] if lengths else 1024 if len(first) < 2 else 224
+    return [
+        replace(
+            x, shape=x.shape and tuple(n if d in x.marked else m for d, m in enumerate(x.shape))
+        )
+        for x in specs
+    ]
 
 
 def _cast(model: Any, name: str | None) -> torch.dtype:
@@ -131,14 +155,18 @@ def _inputs(loaded: Loaded, specs: Sequence[InputSpec], floats: torch.dtype, cas
             target.call_arguments(loaded.get_inputs()),
         )
     try:
+        if has_lazy_weights(loaded.model):
+            raise NoInputError
         guess = infer(loaded.model, floats)
     except NoInputError as failure:
         cause = failure.__cause__
         if cause and not _could_be_the_input(cause):
             raise cause from None
+        why = f" (a guess ended in {brief(cause)})" if cause else ""
         raise UsageError(
-            "cannot infer the model's input; give its shape, as in --input 2x512x256, or define"
-            f" get_inputs() in its file{f' (a guess ended in {brief(cause)})' if cause else ''}"
+            f"cannot infer the model's input{why};"
+            " give its shape, as in --input 2x512x256, or add this to its file and fill it in",
+            stub(loaded.model, builds=False),
         ) from None
     loaded.notes.append(f"The input is inferred from {guess.source}. --input overrides it.")
     return build(loaded.model, guess.specs, floats)
@@ -152,7 +180,11 @@ def _blame_input(
     model: Any, specs: Sequence[InputSpec], floats: torch.dtype, error: Exception
 ) -> None:
     """Raise a usage error if the model failed on `specs` and runs on some other input."""
-    if not _could_be_the_input(error) or takes_shapes(model, specs, floats):
+    if (
+        has_lazy_weights(model)
+        or not _could_be_the_input(error)
+        or takes_shapes(model, specs, floats)
+    ):
         return
     try:
         guess = infer(model, floats)

@@ -21,11 +21,17 @@ class Exit(IntEnum):
 
 
 class UsageError(Exception):
-    """The message is one line that names the cause and the fix."""
+    """The message is one line that names the cause and the fix. Code to fill in may follow."""
+
+    def __init__(self, message: str, stub: str = "") -> None:
+        super().__init__(message)
+        self.stub = stub
 
 
-def complain(message: str) -> None:
+def complain(message: str, stub: str = "") -> None:
     print(f"attn-rewrite: {printable(message)}", file=sys.stderr)
+    if stub:
+        print("", *map(printable, stub.splitlines()), sep="\n", file=sys.stderr)
 
 
 def brief(error: BaseException) -> str:

@@ -36,7 +36,8 @@ def build(model: Any, specs: Sequence[InputSpec], floats: torch.dtype) -> Inputs
             inspect.Signature(parameters).bind(*args, **kwargs)
         except TypeError as error:
             takes = ", ".join(p.name for p in parameters[:8])
-            raise UsageError(f"{error}; the model takes {takes}: give an --input each") from None
+            message = f"{error}; the model takes {takes}: give an --input each"
+            raise UsageError(message) from None
     return args, kwargs
 
 
@@ -64,7 +65,7 @@ def _blank(model: Any, name: str, spec: InputSpec, floats: torch.dtype) -> Blank
             return torch.zeros(shape)
         return torch.randint(min(1, vocabulary - 1), vocabulary, shape)  # 0 is often padding
 
-    return Blank(spec.shape, dtype, fill)
+    return Blank(spec.shape, dtype, fill, spec.marked)
 
 
 def _padding(shape: Shape, marks_padding: bool) -> Tensor:

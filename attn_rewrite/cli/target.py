@@ -18,8 +18,9 @@ from typing import Any
 
 from torch import nn
 
-from attn_rewrite.cli.candidates import candidates, config_class, required
+from attn_rewrite.cli.candidates import candidates, config_class, is_configuration, required
 from attn_rewrite.cli.console import UsageError
+from attn_rewrite.cli.stub import stub
 
 _TARGET = re.compile(r"(?P<source>.+?)(?::(?P<name>[^\W\d][\w.]*)(?P<call>\(.*)?)?", re.DOTALL)
 
@@ -157,7 +158,9 @@ def _build(
     except TypeError as error:
         wanted = required(found) or list(inspect.signature(found).parameters)[:3]
         example = shlex.quote(f"{label}({', '.join(f'{x}=...' for x in wanted)})")
-        raise UsageError(f"cannot build {name}: {error}; write {example}") from None
+        literal = "" if any(map(is_configuration, wanted)) else f"write {example}, or "
+        remedy = f"{literal}add this to its file, fill it in, and name no class"
+        raise UsageError(f"cannot build {name}: {error}; {remedy}", stub(found, True)) from None
     model = found(*args, **kwargs)
     if not callable(model):
         raise UsageError(f"{label} returned a {type(model).__name__}; it must return the model")

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.inspection.capture import Capture, compiled
+from attn_rewrite.inspection.outside import uncaptured
 from attn_rewrite.inspection.runs import random_state
 from attn_rewrite.inspection.workload import Workload
+from attn_rewrite.internals import dynamo
 from attn_rewrite.options import Options
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
 from attn_rewrite.report.text import printable
 from attn_rewrite.rewriting import FAULTS
-from attn_rewrite.verify.compare import Difference, difference, magnitude, rounding
+from attn_rewrite.verify import compare
+from attn_rewrite.verify.compare import Difference, difference
 
 _DEPTH = 8  # a model's layers compound the rounding that one site is allowed
 
@@ -31,7 +34,10 @@ def check(workload: Workload, options: Options, tolerance: float | None) -> Repo
     """Raises AssertionError unless sites were rewritten and everything agrees."""
     __tracebackhide__ = True  # pytest then points at the user's own line
     want = _run(workload)
-    got, report = _run_compiled(workload, options)
+    breaks = dynamo.break_count()
+    got, report, graphs = _run_compiled(workload, options)
+    if graphs != 1 or breaks != dynamo.break_count():
+        report.sites += uncaptured(workload, options)
     _assert_rewritten(report.sites, options.strict)
     if options.approximate:
         report.notes.append("Only the sites were compared: an approximation changes the results.")
@@ -39,22 +45,23 @@ def check(workload: Workload, options: Options, tolerance: float | None) -> Repo
 
     if want.random:  # fused dropout draws another stream, so compare with dropout off
         workload = replace(workload, mode=False)
-        want, (got, calm) = _run(workload), _run_compiled(workload, options)
+        want, (got, calm, _) = _run(workload), _run_compiled(workload, options)
         _assert_rewritten(calm.sites, options.strict)
         if want.random and any("dropout" in site.recognised for site in calm.sites):
             report.notes.append("Only the sites were compared: dropout stays on in eval mode.")
             return report
 
     if tolerance is None:
-        dtypes = [x.dtype for x in want.outputs.values() if x.is_floating_point()]
+        dtypes = [x.dtype for x in want.outputs.values()]
         dtypes += [getattr(torch, site.dtype) for site in report.sites if site.rewritten]
-        if workload.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-            dtypes.append(torch.float16)  # which has TF32's precision
-        tolerance = _DEPTH * max(map(rounding, dtypes))
-    # A gradient that is zero but for cancellation borrows its scale from the others.
-    peers = max(map(magnitude, want.gradients.values()), default=0.0)
+        tolerance = _DEPTH * compare.tolerance(dtypes, workload.device)
+    # Layers compound the error of a large result, but add little noise to a gradient near zero.
+    least = compare.gradient_scale(want.gradients) * 2 / _DEPTH
     outputs = _differences(got.outputs, want.outputs)
-    for found in outputs, _differences(got.gradients, want.gradients, peers / 16):
+    for found in (
+        outputs,
+        _differences(got.gradients, want.gradients, least),
+    ):
         worst = max(found, key=lambda x: x.error, default=None)
         if worst and worst.error > tolerance:
             headline = f"{worst}, beyond the tolerance of {tolerance:.1e}. The rewritten sites:"
@@ -70,10 +77,10 @@ def largest_difference(got: Mapping[str, Tensor], want: Mapping[str, Tensor]) ->
     return max((difference(name, got[name], want[name]).error for name in alike), default=None)
 
 
-def _run_compiled(workload: Workload, options: Options) -> tuple[_Results, Report]:
+def _run_compiled(workload: Workload, options: Options) -> tuple[_Results, Report, int]:
     capture = Capture(replace(options, strict=False), compiles=True)
     with compiled(capture) as through:
-        return _run(workload, through), capture.report
+        return _run(workload, through), capture.report, capture.graphs
 
 
 def _run(workload: Workload, through: Callable[..., Any] | None = None) -> _Results:
@@ -83,9 +90,7 @@ def _run(workload: Workload, through: Callable[..., Any] | None = None) -> _Resu
         outputs = call.forward(through)
         random = state != random_state(workload.device)
         roots = [x for x in outputs.values() if x.requires_grad and workload.train]
-        noise = torch.Generator().manual_seed(0)
-        cotangents = [torch.randn(x.shape, generator=noise, device="cpu").to(x) for x in roots]
-        found = call.backward(roots, cotangents)
+        found = call.backward(roots, compare.cotangents(roots))
     gradients = {f"the gradient of {name}": x for name, x in found.items()}
     return _Results({name: x.detach() for name, x in outputs.items()}, gradients, random)
 
@@ -113,10 +118,10 @@ def _assert_rewritten(sites: Sequence[SiteReport], strict: bool) -> None:
         raise AssertionError("no attention was found in the model, so nothing was rewritten")
     if wrong := [site for site in sites if site.verified is False]:
         raise _failure("a rewritten site does not match the original:", wrong)
-    if unfused := [site for site in sites if not site.rewritten]:
-        ours = any(site.code in FAULTS for site in unfused)
-        if strict or ours or len(unfused) == len(sites):
-            raise _failure(f"{len(unfused)} of {len(sites)} sites were not rewritten:", unfused)
+    unfused = [site for site in sites if site.code]
+    ours, lax = any(x.code in FAULTS for x in sites), not any(x.fails_strict for x in sites)
+    if ours or (strict and not lax) or not any(site.rewritten for site in sites):
+        raise _failure(f"{len(unfused)} of {len(sites)} sites were not rewritten:", unfused)
 
 
 def _failure(headline: str, sites: Sequence[SiteReport]) -> AssertionError:

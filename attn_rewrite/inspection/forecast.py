@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 
 from attn_rewrite.inspection.capture import Capture
-from attn_rewrite.inspection.runs import NeedsValuesError, Run, measured, predicted
+from attn_rewrite.inspection.runs import Run, measured, predicted
 from attn_rewrite.inspection.workload import InspectionError, Workload
 from attn_rewrite.options import Options
 from attn_rewrite.report.data import Budget
@@ -38,22 +38,29 @@ class Forecast:
             return False
         return True
 
-    def softmaxes_outside_graphs(self) -> int:
-        try:
-            return self.rewritten(self.workload.length).softmaxes
-        except NeedsValuesError:
-            return 0
-
     def plan(self, budget: int) -> Budget:
         start = self.workload.length
         assert start
         limit = None if self.accepts(_FAR) else self._limit(start)
 
-        def longest(side: Callable[[int], Run]) -> int:
-            return curve.longest(lambda n: side(n).peak, budget, start, limit or curve.LONGEST)
+        curves: dict[str, list[tuple[int, int]]] = {}
 
-        before, after = longest(self.original), longest(self.rewritten)
-        return Budget(budget, before, after, limit if limit in (before, after) else None)
+        def longest(side: str) -> int:
+            seen: dict[int, int] = {}
+
+            def peak(length: int) -> int:
+                return seen.setdefault(length, getattr(self, side)(length).peak)
+
+            end = curve.longest(peak, budget, start, limit or curve.LONGEST)
+            # The search leaps, so the line between its probes is filled in from their parabola.
+            between = (start << n for n in range((end // start).bit_length()))
+            line = curve.through({n: seen[n] for n in _spread_out(sorted(seen))})
+            points = {n: max(1, round(line(n))) for n in between} | seen
+            curves[side] = sorted((n, size) for n, size in points.items() if n <= end)
+            return end
+
+        before, after = longest("original"), longest("rewritten")
+        return Budget(budget, before, after, limit if limit in (before, after) else None, curves)
 
     def _limit(self, start: int) -> int:
         """The longest input that the model takes, which is most often a power of two."""
@@ -130,6 +137,12 @@ class Extrapolation(Forecast):
             if len(points) == 2 and all(site.rewritten for site in run.sites):
                 break
         return points
+
+
+def _spread_out(lengths: list[int]) -> list[int]:
+    """The first, the last, and the one furthest from both."""
+    first, last = lengths[0], lengths[-1]
+    return [first, last, max(lengths, key=lambda n: min(n / first, last / n))]
 
 
 def _along(points: dict[int, int], length: int | None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attn_rewrite.inspection import equivalence
+from attn_rewrite.inspection import equivalence, lazy
 from attn_rewrite.inspection.study import Study
 from attn_rewrite.inspection.workload import InspectionError, Workload
 from attn_rewrite.internals import dynamo
@@ -96,6 +96,7 @@ class Inspector:
         if isinstance(model, type) or not callable(model):
             raise InspectionError(f"the model must be a module or a function, not {model!r}")
         model = dynamo.uncompiled(model)
+        model = lazy.initialised(model, args, kwargs) if lazy.has_lazy_weights(model) else model
         found = Workload(model, args, kwargs, torch.device("cpu"))
         tensors = [x for x in (*found.inputs.values(), *found.state.values()) if torch.is_tensor(x)]
         placed = (x.device for x in tensors if x.device.type not in ("cpu", "meta"))

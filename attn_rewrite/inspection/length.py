@@ -1,5 +1,6 @@
 """Which axes of the inputs run along the sequence. In 8x512x512 only the model can say."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,22 +14,53 @@ SHORT = 32
 
 def with_length(workload: Workload) -> Workload:
     """`workload` with its axes set: those that, doubled, make some tensor four times as large."""
+    if marked := {
+        name: x for name, y in workload.inputs.items() if (x := getattr(y, "marked", ()))
+    }:
+        return replace(workload, axes=marked)
     accepted = []
-    for axes in itertools.islice(_guesses(workload), TRIALS):
+    for axes in itertools.chain(itertools.islice(_guesses(workload), TRIALS), _pairs(workload)):
         guess = replace(workload, axes=axes)
-        half = max(2, (guess.length or 0) // 2)  # a size of 1 takes paths of its own
-        # Short trials are quick even where the model loops over positions.
-        for length in dict.fromkeys([min(half, SHORT), half]):
-            try:
-                short, long = (_forward(guess, n).sizes for n in (length, 2 * length))
-            except Exception:
-                continue
-            if any(after > 3 * before for before, after in zip(short, long, strict=False)):
-                return guess
-            if next(iter(axes.values())) != (0,):  # which is else the batch
-                accepted.append(guess)
-            break
+        grows = _grows(guess)
+        if grows:
+            return _with_other_sides(guess)
+        if grows is not None and next(iter(axes.values())) != (0,):  # which is else the batch
+            accepted.append(guess)
     return accepted[0] if accepted else workload
+
+
+def _grows(guess: Workload) -> bool | None:
+    """Whether some tensor grows faster than the input. None if the model takes no other length."""
+    half = max(2, (guess.length or 0) // 2)  # a size of 1 takes paths of its own
+    factor = 1.5 * 2 ** len(next(iter(guess.axes.values())))
+    # Short trials are quick even where the model loops over positions.
+    for length in dict.fromkeys([min(half, SHORT), half]):
+        with contextlib.suppress(Exception):
+            short, long = (_forward(guess, n).sizes for n in (length, 2 * length))
+            return any(after > factor * before for before, after in zip(short, long, strict=False))
+    return None
+
+
+def _with_other_sides(guess: Workload) -> Workload:
+    """Each side of an image is a length by itself, and they are scaled together."""
+    (name, axes), *_ = guess.axes.items()
+    shape = guess.inputs[name].shape
+    others = [d for d in range(1, len(shape)) if len(shape) > 3 and d not in axes and shape[d] > 4]
+    sides = [d for d in others if _grows(replace(guess, axes={name: (d,)}))]
+    return replace(guess, axes={**guess.axes, name: (*axes, *sides)})
+
+
+def _pairs(workload: Workload) -> Iterator[Axes]:
+    """Axes of one size that can only change together, as in a tensor of pairs."""
+    shapes = {name: tuple(x.shape) for name, x in workload.inputs.items()}
+    first = next(iter(shapes.values()), ())
+    for a, b in itertools.pairwise(range(1, len(first))):
+        if first[a] == first[b] > 1:
+            alike = {
+                k: tuple(d for d, n in enumerate(x) if d and n == first[a])
+                for k, x in shapes.items()
+            }
+            yield {name: axes[:2] for name, axes in alike.items() if axes}
 
 
 def unrolls(workload: Workload) -> bool:
@@ -42,6 +74,8 @@ def unrolls(workload: Workload) -> bool:
 
 def likeliest_length(workload: Workload) -> Workload:
     """For a model that fake tensors cannot run."""
+    if any(getattr(x, "marked", ()) for x in workload.inputs.values()):
+        return workload
     return replace(workload, axes=next(_guesses(workload), {}))
 
 

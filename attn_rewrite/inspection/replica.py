@@ -21,6 +21,7 @@ class Blank:
     shape: tuple[int, ...]
     dtype: torch.dtype
     fill: Callable[[tuple[int, ...]], Tensor]
+    marked: tuple[int, ...] = ()  # the axes that the user says are lengths
 
 
 def tensors_in(root: object) -> dict[str, Tensor | Blank]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,12 +13,15 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
+from attn_rewrite.entry.fuse import fused
 from attn_rewrite.inspection.capture import Capture, compiled, silenced
 from attn_rewrite.inspection.workload import Workload
-from attn_rewrite.internals import dispatch
+from attn_rewrite.internals import dispatch, dynamo
+from attn_rewrite.options import Options
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.memory.ledger import Ledger
 from attn_rewrite.report.memory.measure import measure
+from attn_rewrite.report.report import Report
 
 
 class NeedsValuesError(RuntimeError):
@@ -31,27 +35,47 @@ class Run:
     outputs: dict[str, Tensor] = field(default_factory=dict)  # of a real run, on the CPU
     random: bool = False  # whether a real run drew random numbers
     graphs: int = 0  # into how many Dynamo cut the model
+    whole: bool = True  # whether Dynamo captured all of it in one
+    seconds: float | None = None  # of a real run
     guessed: bool = False  # whether a fake run branched on values
-    softmaxes: int = 0  # how many it ran outside any graph
     calls: int = 0  # how many ops it made
     sizes: list[int] = field(default_factory=list)  # and what they allocated
 
 
-def measured(workload: Workload, capture: Capture | None = None) -> Run:
-    """The rewritten model if a `capture` is given, and otherwise the original."""
+def measured(
+    workload: Workload, capture: Capture | None = None, fuses: Options | None = None
+) -> Run:
+    """The model compiled by a `capture`, or under `fuse` with some options, or as it is."""
     with workload.seeded(), _through(capture) as through:
         call, sites, pieces = workload.instantiate(), [], 0
+        breaks = dynamo.break_count()
         if capture:
             call.step(through)
             sites, pieces = list(capture.report.sites), capture.graphs
+        elif fuses:
+            call = replace(call, model=fused(call.model, fuses, Report()))
+            call.step()
         for _ in range(3):  # a model that caches things compiles again, which is not its peak
             graphs, state = capture and capture.graphs, random_state(workload.device)
             peak, outputs = measure(lambda: call.step(through), workload.device)
             if graphs == (capture and capture.graphs):
                 break
         random = state != random_state(workload.device)
+        seconds = _fastest(lambda: call.step(through), workload.device)
     outputs = {name: x.cpu() for name, x in outputs.items()}
-    return Run(call.resident_bytes + peak, sites, outputs, random, pieces)
+    whole = pieces == 1 and breaks == dynamo.break_count()
+    return Run(call.resident_bytes + peak, sites, outputs, random, pieces, whole, seconds)
+
+
+def _fastest(step: Callable[[], object], device: torch.device) -> float:
+    """Of up to five calls, within about a quarter of a second."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 0.25:
+        start = time.perf_counter()
+        step()
+        getattr(torch, device.type).synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def predicted(workload: Workload, target: str, capture: Capture | None = None) -> Run:
@@ -71,10 +95,7 @@ def predicted(workload: Workload, target: str, capture: Capture | None = None) -
                 if graph is None:
                     with ledger.paused(), dispatch.real_tensors():
                         graph = capture(module, inputs)
-                outside = ledger.softmaxes
-                result = graph(*inputs)
-                ledger.softmaxes = outside
-                return result
+                return graph(*inputs)
 
         return run
 
@@ -94,7 +115,6 @@ def predicted(workload: Workload, target: str, capture: Capture | None = None) -
         peak,
         sites if capture else [],
         graphs=capture.graphs if capture else 0,
-        softmaxes=ledger.softmaxes,
         guessed=ledger.guessed,
         calls=ledger.calls,
         sizes=ledger.sizes,

@@ -10,6 +10,7 @@ from attn_rewrite.inspection.capture import Capture
 from attn_rewrite.inspection.equivalence import largest_difference
 from attn_rewrite.inspection.forecast import Extrapolation, Forecast, Progress, at_length
 from attn_rewrite.inspection.length import likeliest_length, unrolls, with_length
+from attn_rewrite.inspection.outside import uncaptured
 from attn_rewrite.inspection.runs import NeedsValuesError, Run, measured, predicted
 from attn_rewrite.inspection.workload import InspectionError, Workload
 from attn_rewrite.options import Options
@@ -20,6 +21,7 @@ from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import FAULTS
 
 SHORT_LENGTH = 512  # at which sites are verified when the given length is not run
+SMALL_BATCH = 8  # likewise
 UNROLLED_LENGTH = 128  # the longest that Dynamo unrolls in good time
 
 
@@ -63,18 +65,30 @@ class Study:
         if self._attempts(length):
             report.memory, rewritten = self._measure(length, compare=True)
             report.sites = rewritten.sites
+            self._look_outside(rewritten, self.workload.at(length))
         else:
             report.memory = self._predict(length)
             if self.measures and not self._fits(length):
                 self.note(notes.too_large(report.memory.original_bytes, room(self.workload.device)))
             self._verify_shorter()
             rewritten = self.forecast.rewritten(length)
-        report.notes.extend(notes.on_graph_breaks(report, self.forecast, rewritten.graphs))
+        report.notes.extend(notes.on_graph_breaks(rewritten.graphs))
         report.lengths = [peaks for n in sorted(set(lengths)) if (peaks := self._row(n))]
         if budget:
             report.budget = self.forecast.plan(budget)
-        report.notes.extend(notes.on_peaks(report, self.forecast))
+        report.notes.extend(notes.on_peaks(report, self.forecast, self.compiles))
+        report.usage = notes.usage(report, self.options)
         return report
+
+    def _look_outside(self, rewritten: Run, workload: Workload) -> None:
+        """Attention that Dynamo cut in two or never saw, and what `fuse` makes of it."""
+        if rewritten.whole:
+            return
+        self.progress("looking for attention outside the graphs")
+        self.report.sites += uncaptured(workload, self.options)
+        missed = any(site.code in notes.FOR_FUSE for site in self.report.sites)
+        if missed and (workload.resized, workload.batch) == (None, None):
+            self.report.fuse_bytes = measured(workload, None, self.options).peak
 
     def _try_fakes(self) -> None:
         try:
@@ -111,11 +125,13 @@ class Study:
         quick = not self.longest_compiled or (length or 0) <= self.longest_compiled
         return self.measures and quick and self._fits(length)
 
-    def _fits(self, length: int | None) -> bool:
+    def _fits(self, length: int | None, batch: int | None = None) -> bool:
         peak = self.forecast.original(length).peak
         # A prediction for CUDA counts fused attention where the CPU's may store its scores.
-        if self.forecast.target != self.workload.device.type and type(self.forecast) is Forecast:
-            peak = predicted(self.workload.at(length), self.workload.device.type).peak
+        elsewhere = self.forecast.target != self.workload.device.type
+        if (batch or elsewhere) and type(self.forecast) is Forecast:
+            workload = replace(self.workload.at(length), batch=batch)
+            peak = predicted(workload, self.workload.device.type).peak
         return peak <= room(self.workload.device)
 
     def _row(self, length: int) -> Peaks | None:
@@ -135,10 +151,14 @@ class Study:
         except NeedsValuesError:  # compiled code can take another path than eager
             self._extrapolate("the compiled model needs real tensors", 1024)
         original, rewritten = self.forecast.original(length), self.forecast.rewritten(length)
-        return Peaks(original.peak, rewritten.peak, measured=False, length=length)
+        return Peaks(
+            original.peak, rewritten.peak, False, length, self.workload.at(length).first_shape
+        )
 
-    def _measure(self, length: int | None, compare: bool = False) -> tuple[Peaks, Run]:
-        workload = self.workload.at(length)
+    def _measure(
+        self, length: int | None, compare: bool = False, batch: int | None = None
+    ) -> tuple[Peaks, Run]:
+        workload = replace(self.workload.at(length), batch=batch)
         options = self.options if compare else replace(self.options, verify=False)
         self.progress(f"measuring the original{at_length(length)}")
         try:
@@ -151,8 +171,11 @@ class Study:
         changed = any(site.rewritten for site in rewritten.sites)
         if compare and changed:
             self._compare(workload, original, rewritten)
-        peak = rewritten.peak if changed else original.peak
-        return Peaks(original.peak, peak, measured=True, length=length), rewritten
+        after = rewritten if changed else original
+        times = original.seconds, after.seconds
+        return Peaks(
+            original.peak, after.peak, True, length, workload.first_shape, *times
+        ), rewritten
 
     def _attach_findings(self, error: Exception, length: int | None) -> None:
         """A mistake that the graph shows, such as a fill that overflows, may be why it failed."""
@@ -172,22 +195,35 @@ class Study:
     def _verify_shorter(self) -> None:
         given, report = self.workload.length, self.report
         report.sites = self.forecast.rewritten(given).sites
-        if report.sites and not any(site.rewritten for site in report.sites):
-            return
         top = min(given or 0, self.longest_compiled or SHORT_LENGTH)
         lengths = [top >> n for n in range(6) if top >> n] if given else [None]
         usable = (n for n in lengths if n is None or self.forecast.accepts(n))
-        length = next((n for n in usable if self._fits(n)), 0) if self.workload.has_values else 0
+        batch = self._smaller_batch(lengths[0])
+        fitting = (n for n in usable if self._fits(n, batch))
+        length = next(fitting, 0) if self.workload.has_values else 0
         if length == 0:
             why = "no length fits this machine" if self.workload.has_values else "it has no weights"
             self.note(f"The sites were not verified, because {why}.")
             return
-        short = self._measure(length, compare=True)[1].sites
+        rewritten = self._measure(length, True, batch)[1]
+        short = rewritten.sites
         report.verified_length = length if length != given else None
         if isinstance(self.forecast, Extrapolation):
             report.sites = short
         else:
             _carry_over(short, report.sites)
+        self._look_outside(rewritten, replace(self.workload.at(length), batch=batch))
+
+    def _smaller_batch(self, length: int | None) -> int | None:
+        """For verifying, where the batch is large and the model takes another."""
+        if self.workload.first_shape[:1] <= [SMALL_BATCH] or type(self.forecast) is not Forecast:
+            return None
+        with contextlib.suppress(Exception):
+            predicted(
+                replace(self.workload.at(length), batch=SMALL_BATCH), self.workload.device.type
+            )
+            return SMALL_BATCH
+        return None
 
 
 def _carry_over(short: Sequence[SiteReport], sites: Sequence[SiteReport]) -> None:

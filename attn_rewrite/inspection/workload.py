@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attn_rewrite.entry.fuse import unfuse
 from attn_rewrite.inspection.replica import Blank, captured, recaptured, replicate, tensors_in
 from attn_rewrite.internals import dispatch
 from attn_rewrite.report.units import format_shape
@@ -78,6 +79,7 @@ class Workload:
     mode: bool | None = None  # for Module.train(); None keeps each module's own
     axes: Axes = field(default_factory=dict)
     resized: int | None = None
+    batch: int | None = None  # in place of the first size of each input that has the first's
 
     @property
     def name(self) -> str:
@@ -107,9 +109,21 @@ class Workload:
         return self if length == self.length else replace(self, resized=length)
 
     def shape(self, name: str) -> tuple[int, ...]:
-        axes = self.axes.get(name, ()) if self.resized else ()
-        sizes = enumerate(self.inputs[name].shape)
-        return tuple(self.resized or size if axis in axes else size for axis, size in sizes)
+        """Axes that run along the sequence keep their proportions, as an image's sides do."""
+        sizes, axes = list(self.inputs[name].shape), self.axes.get(name, ())
+        first = next(x.shape[0] for x in self.inputs.values() if len(x.shape)) if sizes else None
+        if self.batch and sizes[:1] == [first] and 0 not in axes:
+            sizes[0] = self.batch
+        for axis in axes if self.resized else ():
+            given = next(self.inputs[x].shape[own[0]] for x, own in self.axes.items() if own)
+            sizes[axis] = max(1, sizes[axis] * (self.resized or 0) // given)
+        return tuple(sizes)
+
+    @property
+    def first_shape(self) -> list[int]:
+        """Of the first input that has a length, or else of the first."""
+        names = [name for name, axes in self.axes.items() if axes] or list(self.inputs)
+        return list(self.shape(names[0])) if names else []
 
     def describe_inputs(self) -> list[str]:
         return [
@@ -143,8 +157,10 @@ class Workload:
         whole = self.model, captured(self.model), self.args, self.kwargs
         model, outer, args, kwargs = replicate(whole, copies)
         for module in (getattr(model, "__self__", model), *outer.values()):
-            if isinstance(module, nn.Module) and self.mode is not None:
-                module.train(self.mode)
+            if isinstance(module, nn.Module):
+                unfuse(module)  # what `fuse` has changed is not the original
+                if self.mode is not None:
+                    module.train(self.mode)
         named = {k.removeprefix("input:"): copies[id(x)] for k, x in self._everything.items()}
         return Call(recaptured(model, outer), args, kwargs, named, self.train)
 

@@ -6,50 +6,68 @@ import torch
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.effects import storages
-from attn_rewrite.graph.match.contraction import PRODUCTS
-from attn_rewrite.graph.site import Refusal, Site, SoftmaxTerm
+from attn_rewrite.graph.cover import Cover
+from attn_rewrite.graph.match.contraction import is_product
+from attn_rewrite.graph.site import Refusal, Region, Replaced, Site, SoftmaxTerm
+from attn_rewrite.graph.sizes import allocated, dominates, size_of
 from attn_rewrite.internals import symbolics
+from attn_rewrite.kernels.chunked.plan import default_budget, plan_for
 from attn_rewrite.kernels.survey import Pattern
 from attn_rewrite.report.data import SiteReport
+from attn_rewrite.report.units import format_bytes
 from attn_rewrite.spec.attention import scale_of
-from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, TRUE, Expr, dtype_name, walk
-
-MEGABYTE = 2**20
+from attn_rewrite.spec.expr import KEY_AXIS, TRUE, Expr, dtype_name, walk
 
 
 def declined(refusal: Refusal) -> SiteReport:
-    report = _blank(refusal.softmax, refusal.softmax)
+    report = _blank(refusal.anchor, refusal.anchor)
     report.code, report.reason = refusal.code, refusal.reason
-    if nodes.is_tensor(refusal.softmax):
-        shape = nodes.shape(refusal.softmax)
-
-        def alike(node: Node) -> list[Node]:
-            near = [] if nodes.name(node) in PRODUCTS else node.all_input_nodes
-            return [x for x in near if nodes.is_tensor(x) and nodes.shape(x) == shape]
-
-        stored = _allocated(nodes.reach([refusal.softmax], alike))
-        report.original_bytes = report.rewritten_bytes = stored
-    if refusal.code == "weights-escape":
-        saving = f"{report.original_bytes / MEGABYTE:,.1f} MB"
-        report.findings.append(f"{refusal.reason}; dropping them would save {saving} here")
-    if refusal.code == "wrong-axis" and "query" in refusal.reason:
-        report.findings.append(f"{refusal.reason}, so a query's weights do not sum to 1")
+    report.original_bytes = report.rewritten_bytes = allocated(refusal.stored)
     return report
 
 
-def matched(site: Site) -> SiteReport:
-    report = _blank(site.softmax, site.output)
-    report.original_bytes = _allocated([site.output, *site.interior])
+def replaced(site: Replaced, cover: Cover) -> SiteReport:
+    report, stored = _blank(site.anchor, site.output), cover.stored[site.output]
+    report.rewritten = True
+    if isinstance(site, Region):
+        _as_region(report, site, cover)
+    else:
+        _as_site(report, site)
+    report.original_bytes = allocated({site.output, *site.interior, *stored})
+    report.rewritten_bytes += allocated(stored)
+    if any(other.deferred and other.chain & site.chain for other in cover.sites):
+        report.recognised.insert(0, "weights on demand")
+    if stored:
+        size = format_bytes(allocated(stored))
+        note = f"{nodes.described(stored[0])} still makes [query, key] tensors, of {size}"
+        if dominates(stored, site):
+            report.code, report.reason = "stays-quadratic", note
+        else:
+            report.findings.append(note)
+    return report
+
+
+def _as_site(report: SiteReport, site: Site) -> None:
     statistics = 8 * math.prod(nodes.example_shape(site.output)[:-1])
-    report.rewritten_bytes = len(site.terms) * (_allocated([site.output]) + statistics)
+    report.rewritten_bytes = len(site.terms) * (size_of(site.output) + statistics)
+    joined = [x.node for term in site.terms if term.summands for x in term.arranged]
+    report.rewritten_bytes += sum(map(size_of, joined))
     words = [word for term in site.terms for word in _steps(site, term)]
     report.recognised = [
         *dict.fromkeys(words),
         *[f"{len(site.terms)} maps"] * (len(site.terms) > 1),
     ]
     report.findings = _findings(site)
-    return report
+
+
+def _as_region(report: SiteReport, site: Region, cover: Cover) -> None:
+    sizes, device = site.example_sizes, nodes.value(site.output).device
+    plan = plan_for(site.program, sizes, default_budget(site.program, sizes, device))
+    report.kernel, report.rewritten_bytes = "chunked", size_of(site.output) + plan.footprint()
+    report.recognised = [f"{len(site.interior)} steps"]
+    report.recognised += ["dropout"] * any(nodes.name(x) == "dropout" for x in site.interior)
+    if why := cover.unmatched.get(site.anchor):
+        report.findings.append(f"it runs in blocks, and not in one kernel, because {why}")
 
 
 def add_pattern(report: SiteReport, pattern: Pattern) -> None:
@@ -69,18 +87,6 @@ def _blank(softmax: Node, owner: Node) -> SiteReport:
     return SiteReport(nodes.module_path(owner), file, line, shape, dtype)
 
 
-def _allocated(members: list[Node]) -> int:
-    """The bytes of the tensors that these nodes make, views and writes in place apart."""
-    fresh = [
-        node
-        for node in members
-        if nodes.is_tensor(node)
-        and node.op == "call_function"
-        and not any(storages(node) & storages(x) for x in node.all_input_nodes)
-    ]
-    return sum(math.prod(nodes.example_shape(x)) * nodes.dtype(x).itemsize for x in fresh)
-
-
 def _steps(site: Site, term: SoftmaxTerm) -> list[str]:
     spec = term.spec
     visibility = spec.visibility
@@ -90,8 +96,7 @@ def _steps(site: Site, term: SoftmaxTerm) -> list[str]:
     words += ["sink"] * (term.sink is not None) + ["dropout"] * (spec != term.without_dropout)
     words += ["gated weights"] * bool(term.without_dropout.weight.ops - {"weight", "cast"})
     words += ["shared keys"] * (term.k.merged[:-2] != term.q.merged[:-2])
-    stored = [node for node, _ in term.operands if _is_quadratic(node, term)]
-    return words + ["stored bias"] * bool(stored)
+    return words + [f"{1 + len(term.summands)} products"] * bool(term.summands)
 
 
 def _word(part: Expr) -> str | None:
@@ -106,22 +111,11 @@ def _word(part: Expr) -> str | None:
     return "softcap" if part.op == "tanh" else None
 
 
-def _is_quadratic(node: Node, term: SoftmaxTerm) -> bool:
-    number = [x for x, _ in term.operands].index(node)
-    loads = [x for x in walk(term.spec.score) if x.op == "load" and x.number == number]
-    while node.all_input_nodes and storages(node) & storages(node.all_input_nodes[0]):
-        node = node.all_input_nodes[0]
-    copied = node.op == "call_function"
-    return copied and any(
-        {a.number for a in x.args if a.op == "axis"} >= {QUERY_AXIS, KEY_AXIS} for x in loads
-    )
-
-
 def _findings(site: Site) -> list[str]:
     found = []
-    products = [node for node in site.chain if nodes.name(node) in PRODUCTS]
+    products = [node for node in site.chain if is_product(node)]
     raw = max((nodes.example_shape(node) for node in products), key=math.prod)
-    final = nodes.example_shape(site.softmax)
+    final = nodes.example_shape(site.anchor)
     if math.prod(final) >= 2 * math.prod(raw) and len(final) > len(raw):
         found.append(f"a mask broadcasts the scores from {list(raw)} to {list(final)}")
     for node in sorted({*site.interior, *site.inputs}):

@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from attn_rewrite.report import html, text
 from attn_rewrite.report.data import ReportData
-from attn_rewrite.report.text import render
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Report(ReportData):
@@ -14,7 +17,16 @@ class Report(ReportData):
         return asdict(self, dict_factory=lambda items: {k: _finite(x) for k, x in items})
 
     def __str__(self) -> str:
-        return render(self)
+        return text.render(self)
+
+    def _repr_html_(self) -> str:
+        return html.render(self)
+
+    def plot(self) -> "Figure":
+        """Peak memory against length. Needs matplotlib."""
+        from attn_rewrite.report import plot
+
+        return plot.figure(self)
 
 
 def _finite(x: Any) -> Any:

@@ -4,30 +4,49 @@ import os
 import re
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tabulate import tabulate
 
 from attn_rewrite.report.data import Budget, Peaks, ReportData, SiteReport
-from attn_rewrite.report.units import format_bytes, format_shape
+from attn_rewrite.report.units import format_bytes, format_seconds, format_shape
 
 WIDTH = 100
 Fold = Sequence[SiteReport]  # sites that differ only in a layer's number
 
 
+class Table(NamedTuple):
+    rows: Sequence[Sequence[str]]
+    headers: Sequence[str]
+    left: int  # so many columns are aligned left, and the rest right
+
+    def __str__(self) -> str:
+        align = ["left"] * self.left + ["right"] * (len(self.headers) - self.left)
+        table = tabulate(self.rows, self.headers, disable_numparse=True, colalign=align)
+        return "\n".join(line.rstrip() for line in table.splitlines())
+
+
 def render(report: ReportData) -> str:
+    return "\n\n".join(map(str, sections(report)))
+
+
+def sections(report: ReportData) -> list[str | Table]:
     folds = _folded(report.sites)
-    sections = [
+    found = [
         _heading(report),
         _sites(folds),
         _summary(report),
         _bullets("Not rewritten", [_refusal(fold) for fold in folds if not fold[0].rewritten]),
+        _bullets("Still quadratic", [_refusal(x) for x in folds if x[0].rewritten and x[0].code]),
         _bullets("Findings", [f"{_where(fold)}: {x}" for fold in folds for x in fold[0].findings]),
         _weight_lost(report.sites),
         _memory(report),
+        _under_fuse(report),
         _budget(report.budget),
         _bullets("Notes", report.notes),
+        report.usage and f"To use it\n  {report.usage}",
     ]
-    return "\n\n".join(filter(None, sections))
+    return [part for part in found if part]
 
 
 def printable(text: str) -> str:
@@ -43,12 +62,6 @@ def _wrap(text: str, width: int = WIDTH, first: str = "", rest: str = "") -> str
         subsequent_indent=rest,
         break_on_hyphens=False,
     )
-
-
-def _table(rows: Sequence[Sequence[str]], headers: Sequence[str], left: int) -> str:
-    align = ["left"] * left + ["right"] * (len(headers) - left)
-    table = tabulate(rows, headers, disable_numparse=True, colalign=align)
-    return "\n".join(line.rstrip() for line in table.splitlines())
 
 
 def _bullets(title: str, items: Sequence[str]) -> str:
@@ -89,6 +102,13 @@ def _tail(text: str, width: int) -> str:
     return text if len(text) <= width else f"...{text[3 - width :]}"
 
 
+def _broken(name: str, width: int) -> str:
+    """Over several lines, at its dots, so that both ends show."""
+    lines = textwrap.wrap(printable(name).replace(".", ". "), width)
+    lines = [line.replace(". ", ".") for line in lines]
+    return "\n".join(lines if len(lines) <= 4 else [*lines[:2], "...", lines[-1]])
+
+
 def _verdict(fold: Fold) -> str:
     site, errors = fold[0], [site.error for site in fold if site.error is not None]
     if site.verified is None:
@@ -96,12 +116,12 @@ def _verdict(fold: Fold) -> str:
     return f"{'yes' if site.verified else 'FAILED'}\n{max(errors, default=0):.1e}"
 
 
-def _sites(folds: Sequence[Fold]) -> str:
+def _sites(folds: Sequence[Fold]) -> Table | None:
     def row(fold: Fold, name_width: int, words_width: int) -> list[str]:
         site = fold[0]
         words = [*site.recognised, *["approximate"] * site.approximate]
         return [
-            f"{_tail(_name(fold), name_width)}\n{_tail(_place(site), name_width)}",
+            f"{_broken(_name(fold), name_width)}\n{_tail(_place(site), name_width)}",
             f"{_wrap(format_shape(site.shape), 22)}\n{site.dtype}",
             _wrap(", ".join(words) or ("plain" if site.rewritten else "-"), words_width),
             (site.kernel or "-").replace("-", "-\n"),
@@ -110,12 +130,12 @@ def _sites(folds: Sequence[Fold]) -> str:
         ]
 
     if not folds:
-        return ""
+        return None
     headers = ["site", "scores", "recognised", "kernel", "verified", "allocates"]
     for name_width in range(44, 10, -2):
         rows = [row(fold, name_width, max(12, name_width - 12)) for fold in folds]
-        table = _table(rows, headers, left=5)
-        if max(map(len, table.splitlines())) <= WIDTH:
+        table = Table(rows, headers, left=5)
+        if max(map(len, str(table).splitlines())) <= WIDTH:
             break
     return table
 
@@ -152,30 +172,38 @@ def _refusal(fold: Fold) -> str:
     return f"{_where(fold)}: {fold[0].reason} [{fold[0].code}]"
 
 
-def _weight_lost(sites: Sequence[SiteReport]) -> str:
+def _weight_lost(sites: Sequence[SiteReport]) -> Table | None:
     rows = [
         [_tail(_name([site]), 60), f"{site.weight_lost:.1%}"]
         for site in sites
         if site.approximate and site.weight_lost is not None
     ]
-    return _table(rows, ["approximated site", "attention weight lost"], left=1) if rows else ""
+    return Table(rows, ["approximated site", "attention weight lost"], left=1) if rows else None
 
 
-def _memory(report: ReportData) -> str:
+def _memory(report: ReportData) -> Table | None:
     def row(peaks: Peaks) -> list[str]:
         before, after = peaks.original_bytes, peaks.rewritten_bytes
+        slow, fast = peaks.original_seconds, peaks.rewritten_seconds
         return [
             "measured" if peaks.measured else "predicted",
-            f"{peaks.length:,}" if peaks.length else "-",
+            _tail(format_shape(peaks.shape), 24) if peaks.shape else f"{peaks.length or 0:,}",
             format_bytes(before),
             format_bytes(after),
             f"{before / max(after, 1):,.1f}x",
+            f"{format_seconds(slow)} -> {format_seconds(fast)}" if slow and fast else "",
         ]
 
     by_length = {peaks.length or 0: peaks for peaks in (*report.lengths, report.memory) if peaks}
     rows = [row(by_length[length]) for length in sorted(by_length)]
-    headers = ["peak memory", "length", "original", "rewritten", "saving"]
-    return _table(rows, headers, left=1) if rows else ""
+    headers = ["peak memory", "input", "original", "rewritten", "saving", "time"]
+    count = len(headers) - (not any(cells[-1] for cells in rows))
+    return Table([cells[:count] for cells in rows], headers[:count], left=1) if rows else None
+
+
+def _under_fuse(report: ReportData) -> str:
+    size = report.fuse_bytes
+    return f"Under attn_rewrite.fuse the peak is {format_bytes(size)}, measured." if size else ""
 
 
 def _budget(budget: Budget | None) -> str:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import configuration
 import data
 import torch
 import torch.nn.functional as F
@@ -27,7 +28,6 @@ from tqdm import tqdm
 from attn_rewrite.report.memory.measure import measure
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ATTENTION_TYPES = ("standard", "flash", "logsparse")
 
 
 def compiled(model: Classifier, attention_type: str, compiler: str) -> Callable[[Tensor], Tensor]:
@@ -44,7 +44,7 @@ def train(attention_type: str, config: dict[str, Any], examples: list[TensorData
     sizes = {k: x for k, x in config["model"].items() if k not in ("name", "attention_type")}
     classes = 1 + max(int(split.tensors[1].max()) for split in examples)
     model = Classifier(config["data"]["vocab_size"], settings["max_seq_len"], classes, **sizes)
-    forward = compiled(model.to(DEVICE), attention_type, settings.get("compiler", "inductor"))
+    forward = compiled(model.to(DEVICE), attention_type, settings["compiler"])
 
     def logits(input_ids: Tensor) -> Tensor:
         with torch.autocast(DEVICE.type, torch.bfloat16, settings.get("mixed_precision") == "bf16"):
@@ -59,7 +59,7 @@ def train(attention_type: str, config: dict[str, Any], examples: list[TensorData
     batch = settings["batch_size"]
     steps = DataLoader(examples[0], batch * settings["gradient_accumulation_steps"], shuffle=True)
     total = settings["epochs"] * len(steps)
-    optimizer = torch.optim.AdamW(model.parameters(), float(settings["learning_rate"]))
+    optimizer = torch.optim.AdamW(model.parameters(), settings["learning_rate"])
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, total)
     seconds = []
     with tqdm(total=total, desc=attention_type, disable=None) as progress:
@@ -113,16 +113,11 @@ def main() -> None:
     parser.add_argument("config", type=Path)
     path = parser.parse_args().config
     try:
-        config = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
-        chosen = config["model"]["attention_type"]
-        kinds = [chosen] if isinstance(chosen, str) else chosen
-        if not set(kinds) <= set(ATTENTION_TYPES):
-            parser.error(f"attention_type must be among {', '.join(ATTENTION_TYPES)}, not {chosen}")
-        if config["training"].get("mixed_precision") not in ("bf16", None, False):
-            parser.error("mixed_precision must be bf16 or no")
+        config = configuration.read(path)
         examples = load(config, path.parent)
-    except (OSError, yaml.YAMLError, KeyError) as error:
-        parser.error(f"{path}: {type(error).__name__}: {error}")
+    except (OSError, yaml.YAMLError, ValueError) as error:
+        parser.error(f"{path}: {error}")
+    kinds = config["model"]["attention_type"]
     rows = [train(kind, config, examples) for kind in kinds]
     print(tabulate(rows, ["attention", "accuracy", "F1", "step, s", "peak, MB"], "github", ".3f"))
 

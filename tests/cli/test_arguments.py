@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from attn_rewrite.cli.arguments import InputSpec, input_spec
+from attn_rewrite.cli.arguments import InputSpec, input_spec, parser
 
 
 @pytest.mark.parametrize("text", ["8x512x512", "8,512,512", "[8, 512, 512]", "(8, 512, 512)"])
@@ -20,10 +20,28 @@ def test_shapes_read_alike(text):
         ("causal=True", InputSpec("causal", value=True)),
         ("window=8", InputSpec("window", value=8)),
         ("scale=0.5", InputSpec("scale", value=0.5)),
+        ("scale=1e-3", InputSpec("scale", value=0.001)),
+        ("2x8kx64", InputSpec(None, (2, 8192, 64))),
+        ("2x1,024x64", InputSpec(None, (2, 1024, 64))),
+        ("2x3xNxN", InputSpec(None, (2, 3, 1024, 1024), marked=(2, 3))),
     ],
 )
 def test_names_dtypes_and_literals(text, spec):
     assert input_spec(text) == spec
+
+
+@pytest.mark.parametrize(
+    ("text", "lengths"),
+    [
+        ("1,024", [1024]),
+        ("512,1,024,16,384", [512, 1024, 16384]),
+        ("5,472, 141,312", [5472, 141312]),
+        ("64,128,256", [64, 128, 256]),
+        ("[512, 8k]", [512, 8192]),
+    ],
+)
+def test_lengths_as_people_and_reports_write_them(text, lengths):
+    assert parser().parse_args(["inspect", "model.py", "--lengths", text]).lengths == lengths
 
 
 @pytest.mark.parametrize(

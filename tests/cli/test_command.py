@@ -1,19 +1,20 @@
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
 
+from attn_rewrite.inspection import study
 from attn_rewrite.kernels.tiled import kernel as tiled
 from tests.support import break_kernels
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "standard_attention.py"
 SMALL = "--input", "2x64x32"
-RETURNS_WEIGHTS = """
+MIXES_ROWS = """
 import torch
 
 def attention(q, k, v):
-    weights = torch.einsum("bqhd,bkhd->bhqk", q, k).softmax(-1)
-    return torch.einsum("bhqk,bkhd->bqhd", weights, v), weights
+    return (q @ k.mT).softmax(-1).cumsum(-2) @ v
 """
 
 
@@ -86,7 +87,41 @@ def test_lengths_budget_and_plot(cli, write):
     assert [(x["length"], x["measured"]) for x in report["lengths"]] == [(128, 1), (2**20, 0)]
     assert 5600 < report["budget"]["original_length"] < 5793  # 2 copies of 2x2xNxN floats
     assert report["budget"]["rewritten_length"] > 100_000
+    for side, curve in report["budget"]["curves"].items():
+        assert curve[-1][0] == report["budget"][f"{side}_length"]
+        assert 0.95 * 2**30 < curve[-1][1] <= 2**30
     assert Path("memory.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_huge_batch_is_verified_on_a_small_one(cli, write, monkeypatch):
+    write()
+    shapes, measured = [], study.measured
+    monkeypatch.setattr(
+        study, "measured", lambda w, *x: shapes.append(w.first_shape) or measured(w, *x)
+    )
+    assert cli("model.py", "--input", "100000x100000x32", "--json").json["sites"][0]["verified"]
+    assert shapes == [[8, 512, 32]] * 2
+
+
+def test_marked_axes_are_the_ones_scaled(cli, write):
+    write()
+    report = cli("model.py", "--input", "NxNx32", "--lengths", "16,1k", "--predict", "--json").json
+    assert [x["shape"] for x in report["lengths"]] == [[16, 16, 32], [1024, 1024, 32]]
+
+
+def test_missing_arguments_get_a_stub_that_works_once_filled_in(cli, write):
+    source = """
+        class Net(Attention):
+            def __init__(self, opt):
+                super().__init__(opt.width)
+    """
+    write(source)
+    result = cli("model.py")
+    message, stub = result.err.split("\n", 1)
+    assert (result.code, "opt=..." in message) == (2, False)
+    stub = stub.replace("opt=...", "opt=type('Options', (), {'width': 32})")
+    write(textwrap.dedent(source) + stub.replace("1024, ...", "40, 32"))
+    assert cli("model.py", "--json").json["sites"][0]["shape"] == [2, 2, 40, 40]
 
 
 def test_the_approximation_reports_what_it_costs(cli, write):
@@ -103,11 +138,11 @@ def test_the_approximation_reports_what_it_costs(cli, write):
 
 
 def test_an_unfused_site_fails_only_under_strict(cli, write):
-    write(RETURNS_WEIGHTS, base="")
-    inputs = ["--input", "2x32x2x8"] * 3
+    write(MIXES_ROWS, base="")
+    inputs = ["--input", "2x2x32x8"] * 3
     lenient, strict = cli("model.py", *inputs), cli("model.py", *inputs, "--strict")
     assert (lenient.code, strict.code) == (0, 4)
-    assert "[weights-escape]" in strict.out and "dropping them would save" in strict.out
+    assert "[not-row-wise]" in strict.out and "Findings" not in strict.out
 
 
 def test_a_mismatch_has_its_own_exit_code(cli, write, monkeypatch):

@@ -62,3 +62,31 @@ def test_json_has_no_infinity():
 @pytest.mark.parametrize("text", ["1.5GB", "1.5 gib", "1.5g", "1536MB"])
 def test_sizes(text):
     assert format_bytes(parse_bytes(text)) == "1.5 GB"
+
+
+def test_long_names_keep_both_ends():
+    names = [
+        f"model.{side}.blocks.0.sublayers.mixer.self_attention.inner"
+        for side in ("encoder", "decoder")
+    ]
+    text = str(Report([site(name) for name in names]))
+    assert "model.encoder" in text and "model.decoder" in text and text.count("inner") == 2
+
+
+def test_a_notebook_gets_tables_in_which_names_stay_text():
+    nasty = "<script>x</script>"
+    page = Report(
+        [site(nasty, findings=[nasty])], memory=Peaks(2**30, 2**27, True, 512)
+    )._repr_html_()
+    assert page.count("<table>") == 2 and "<script>" not in page and "&lt;script&gt;" in page
+
+
+def test_the_plot_draws_each_curve_to_its_end_and_labels_it():
+    pytest.importorskip("matplotlib")
+    curves = {"original": [(4096, 2**34)], "rewritten": [(4096, 2**30), (8192, 2**31)]}
+    report = Report(
+        memory=Peaks(2**30, 2**27, True, 512), budget=Budget(2**34, 4096, 8192, 8192, curves)
+    )
+    (axes,) = report.plot().axes
+    assert [line.get_xdata()[-1] for line in axes.lines[:2]] == [4096, 8192]
+    assert [text.get_text() for text in axes.texts] == ["4,096", "8,192, the model's limit"]

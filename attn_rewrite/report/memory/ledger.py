@@ -28,7 +28,7 @@ class Ledger(dispatch.FakeTensorMode):
     def __init__(self, target: str) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.target = target
-        self.live = self.peak = self.calls = self.softmaxes = 0
+        self.live = self.peak = self.calls = 0
         self.sizes: list[int] = []  # of every allocation, in order
         self._held: dict[int, int] = {}  # bytes, by storage
         self._positions: dict[int, int] = {}  # the end of the `arange` that a storage holds
@@ -36,7 +36,7 @@ class Ledger(dispatch.FakeTensorMode):
         self._found_any = self._paused = False
 
     def restart(self) -> None:
-        self.peak, self.calls, self.softmaxes, self.sizes = self.live, 0, 0, []
+        self.peak, self.calls, self.sizes = self.live, 0, []
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -70,8 +70,6 @@ class Ledger(dispatch.FakeTensorMode):
         if op is aten.bernoulli_ and self.target == "cuda" and _key(args[0]) in self._held:
             # The CPU's dropout keeps its noise in floats. CUDA's keeps a byte for each element.
             self._hold(args[0], args[0].numel())
-        if getattr(op, "__name__", "") in operators.SOFTMAXES and inputs[0].dim() >= 3:
-            self.softmaxes += 1
         self._found_any = op is aten.any
         self._follow_positions(op, args, inputs, outputs)
         if op is not aten.empty_like:  # its size is in doubt until the next op

@@ -6,7 +6,10 @@ A fake tensor shows only an op's results, so each kernel says what else it takes
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from attn_rewrite.internals import dispatch, operators
+from attn_rewrite.kernels.chunked import ops as chunked
 from attn_rewrite.kernels.ops import read_call
 from attn_rewrite.kernels.problem import size_of
 from attn_rewrite.kernels.registry import KERNELS, choose
@@ -19,13 +22,17 @@ def workspace(func: Any, args: Sequence[Any], target: str) -> int:
         return _native(args, target, whole_layer=name == operators.NATIVE_ATTENTION[1])
     if getattr(func, "namespace", "") != "attn_rewrite":
         return 0
+    if name.startswith("chunked"):
+        return chunked.workspace(args, torch.device(target))
+    if not name.startswith("attention"):
+        return 0
     kernel, problem, grad_out, wanted = read_call(args)
     if not problem.q.numel() or not problem.k.numel():
         return 0
-    if problem.q.device.type != target:
+    if problem.q.device.type != target or kernel == "auto":
         with dispatch.FakeTensorMode():  # so the device need not exist
             problem = problem.like_on(target)
-        kernel = choose("auto", problem)
+        kernel = choose("auto", problem, in_op=True)
     return KERNELS[kernel].workspace(problem, grad_out, wanted)
 
 
