@@ -24,6 +24,8 @@ from attn_rewrite.report.memory.measure import room
 from bench import measure, tables
 from bench.suites import SUITES, Row
 
+HEADLINE = 4  # the suites take turns of so many rows, so that a short run has some of each
+
 
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -58,12 +60,13 @@ def main() -> None:
             parser.error(f"{options.output} is from another machine: {saved['machine']}")
     order = [{"suite": s, **row.labels} for s in SUITES for row in SUITES[s](options.preset)]
     done = [row["labels"] for row in saved["rows"]]
-    todo = [
-        (suite, row)
+    ranked = [
+        (n // HEADLINE, suite, row)
         for suite in options.suites or SUITES
-        for row in SUITES[suite](options.preset)
+        for n, row in enumerate(SUITES[suite](options.preset))
         if row.work in (options.only or [row.work]) and {"suite": suite, **row.labels} not in done
     ]
+    todo = [(suite, row) for _, suite, row in sorted(ranked, key=lambda x: x[0])]
     if options.warm is not None:
         return _compile_only([row for _, row in todo[options.warm :: options.jobs]], device)
 

@@ -20,7 +20,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def first_call(backend: str, layers: int) -> float:
     work = models.transformer("gpt2", layers, 2, 256, torch.float32, DEVICE)
-    compiled = torch.compile(work.function, backend=backend)
+    uncompiled = {"eager": work.function, "fuse": work.fused}
+    compiled = uncompiled.get(backend) or torch.compile(work.function, backend=backend)
     with torch.no_grad():
         return measure.seconds(lambda: compiled(*work.args), DEVICE)
 
@@ -72,7 +73,7 @@ def main() -> None:
     if options.one:
         return print(first_call(options.one, options.layers))
     rows = []
-    for backend in ("inductor", "attn_rewrite"):
+    for backend in ("eager", "fuse", "inductor", "attn_rewrite"):
         with tempfile.TemporaryDirectory() as cache:
             rows.append(
                 [backend, *(in_new_process(backend, options.layers, cache) for _ in range(2))]

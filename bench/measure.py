@@ -22,6 +22,7 @@ def peers(work: Work, device: str) -> dict[str, Function]:
     build = partial(torch.compile, work.function, dynamic=False)
     found = {"eager": work.function, **work.ports, "inductor": build()}
     found["ours"] = build(backend="attn_rewrite", options={"strict": True})
+    found["fuse"] = work.fused or attn_rewrite.fuse(work.function, strict=True)
     if device == "cuda":
         found["triton"] = build(
             backend="attn_rewrite", options={"strict": True, "kernel": "triton"}
@@ -37,7 +38,7 @@ def row(
     steps: dict[str, Callable[[], Any]] = {}
     reference = None
     for name, function in peers(work, device).items():
-        if only and name not in only:
+        if name not in only and (only or (name == "fuse" and not work.fused)):
             continue
         step = partial(_step, function, work, train)
         try:

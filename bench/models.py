@@ -2,11 +2,13 @@
 
 import copy
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import attn_rewrite
 from bench.work import Work, each_backend
 from examples.standard_attention import StandardAttention
 
@@ -46,10 +48,47 @@ def transformer(
     def hidden(model: torch.nn.Module, tokens: Tensor, mask: Tensor) -> Tensor:
         return model(tokens, attention_mask=mask)[0]
 
-    model, ported = build("eager"), build("sdpa")
-    ported.load_state_dict(model.state_dict(keep_vars=True), assign=True)  # one set of weights
+    model, ported, fused = build("eager"), build("sdpa"), attn_rewrite.fuse(build("eager"))
+    for twin in ported, fused:
+        twin.load_state_dict(model.state_dict(keep_vars=True), assign=True)  # one set of weights
     tokens = torch.randint(1000, (batch, length), device=device)
     mask = torch.ones_like(tokens)
     mask[-1, length * 3 // 4 :] = 0
-    ports = {"sdpa": partial(hidden, ported)}
-    return Work(partial(hidden, model), (tokens, mask), ports, tuple(model.parameters()))
+    work = Work(partial(hidden, model), (tokens, mask), {"sdpa": partial(hidden, ported)})
+    work.parameters, work.fused = tuple(model.parameters()), partial(hidden, fused)
+    return work
+
+
+def decoding(layers: int, length: int, dtype: torch.dtype, device: str) -> Work:
+    """GPT-2's logits for eight greedy tokens after a prompt."""
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=layers)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = model.to(device, dtype).eval()
+    fused = attn_rewrite.fuse(copy.deepcopy(model))
+    settings = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "pad_token_id": 0}
+    settings |= {"output_logits": True, "return_dict_in_generate": True}
+
+    def logits(model: Any, tokens: Tensor) -> Tensor:
+        mask = torch.ones_like(tokens)
+        return torch.cat(model.generate(tokens, attention_mask=mask, **settings).logits)
+
+    tokens = torch.randint(1, 1000, (1, length), device=device)
+    return Work(partial(logits, model), (tokens,), fused=partial(logits, fused))
+
+
+def conformer(batch: int, length: int, dtype: torch.dtype, device: str) -> Work:
+    """The attention layer of Wav2Vec2-Conformer, with 4 heads of 64 and relative positions."""
+    from transformers.models.wav2vec2_conformer import modeling_wav2vec2_conformer as library
+
+    config = library.Wav2Vec2ConformerConfig(hidden_size=256, num_attention_heads=4)
+    config._attn_implementation = "eager"
+    layer = library.Wav2Vec2ConformerSelfAttention(config).to(device, dtype).eval()
+    x = torch.randn(batch, length, 256, dtype=dtype, device=device)
+    positions = torch.randn(1, 2 * length - 1, 256, dtype=dtype, device=device)
+
+    def attend(x: Tensor, positions: Tensor) -> Tensor:
+        return layer(x, relative_position_embeddings=positions)[0]
+
+    return Work(attend, (x, positions), parameters=tuple(layer.parameters()))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bench import models, vendors
+from bench import models, research, vendors
 from bench.work import KINDS, Work, attention
 
 
@@ -137,16 +137,39 @@ def article(preset: str) -> Iterator[Row]:
 
 
 def whole_models(preset: str) -> Iterator[Row]:
-    length = {"tiny": 32, "cpu": 1024, "gpu": 4096}[preset]
-    for train in (False, True):
+    lengths = {"tiny": [32], "cpu": [2048, 512], "gpu": [4096, 512]}[preset]
+    for length, train in product(lengths, (True, False)):
         yield from _models(preset, length, train, ["gpt2", "bert", "t5"])
+
+
+def unusual(preset: str) -> Iterator[Row]:
+    """What runs in blocks, and weights that are read on every call."""
+    length, peers = 32 if preset == "tiny" else 2048, ("eager", "inductor", "ours", "fuse")
+    for train in (True, False):
+        build = partial(models.conformer, 2, length)
+        yield Row("conformer", length, train, _dtype(preset), "", build, peers)
+        for name in research.SPELLINGS:
+            build = partial(research.work, name, length)
+            yield Row(name, length, train, _dtype(preset), "", build, peers)
+
+
+def without_dynamo(preset: str) -> Iterator[Row]:
+    """GPT-2 at full depth."""
+    layers, peers = 1 if preset == "tiny" else 12, ("eager", "fuse")
+    for length in [32] if preset == "tiny" else [1024, 32]:
+        build = partial(models.transformer, "gpt2", layers, 1, length)
+        yield Row("gpt2", length, False, _dtype(preset), "", build, peers)
+    yield Row(
+        "decoding", 16, False, _dtype(preset), "", partial(models.decoding, layers, 16), peers
+    )
 
 
 def _models(preset: str, length: int, train: bool, kinds: list[str]) -> Iterator[Row]:
     layers = {"tiny": 1, "cpu": 2, "gpu": 6}[preset]
     for kind in kinds:
-        build = partial(models.transformer, kind, layers, 2, length)
-        yield Row(kind, length, train, _dtype(preset), f"batch 2, {layers} layers", build)
+        batch = 1 if preset == "cpu" and length > 1024 else 2
+        build = partial(models.transformer, kind, layers, batch, length)
+        yield Row(kind, length, train, _dtype(preset), f"batch {batch}, {layers} layers", build)
 
 
 def _dtype(preset: str) -> torch.dtype:
@@ -161,4 +184,6 @@ SUITES = {
     "vendors": chip_makers,
     "short": short,
     "models": whole_models,
+    "research": unusual,
+    "fuse": without_dynamo,
 }

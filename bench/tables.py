@@ -13,7 +13,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-OURS = ("ours", "function", "triton")
+OURS = ("ours", "function", "fuse", "triton")
 
 
 def tables(saved: dict[str, Any]) -> dict[str, str]:
@@ -23,12 +23,12 @@ def tables(saved: dict[str, Any]) -> dict[str, str]:
     return {suite: _table(rows, saved["ceiling"]) for suite, rows in suites.items()}
 
 
-def speedup(row: dict[str, Any], over: str | None = None) -> float | None:
+def speedup(row: dict[str, Any], over: str | None = None, way: str = "ours") -> float | None:
     """Ours against one peer, or against the fastest that computes the same thing."""
     times = {name: peer["ms"] for name, peer in row["peers"].items() if "ms" in peer}
     rivals = [over] if over else [x for x in times if x not in OURS and not x.startswith("causal")]
     best = min((times[name] for name in rivals if name in times), default=None)
-    return best / times["ours"] if best and "ours" in times else None
+    return best / times[way] if best and way in times else None
 
 
 def _varying(rows: list[Any]) -> list[str]:
@@ -58,6 +58,7 @@ def _table(rows: list[Any], ceiling: dict[str, float]) -> str:
     lines = []
     for row in rows:
         ours, ratios = row["peers"].get("ours", {}), [speedup(row, "inductor"), speedup(row)]
+        ratios.append(speedup(row, "eager", "fuse"))
         share = ours.get("tflops", 0) / ceiling[row["labels"]["dtype"]]
         lines.append(
             [
@@ -69,7 +70,7 @@ def _table(rows: list[Any], ceiling: dict[str, float]) -> str:
             ]
         )
     headers = ["pass" if key == "train" else key for key in keys]
-    headers += [*names, "kernel", "vs Inductor", "vs best", "of limit"]
+    headers += [*names, "kernel", "vs Inductor", "vs best", "fuse vs eager", "of limit"]
     columns = zip(headers, zip(*lines, strict=True), strict=True)
     filled = {header: cells for header, cells in columns if any(cells)}
     table = tabulate(filled, "keys", "github", disable_numparse=True)

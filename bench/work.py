@@ -31,6 +31,7 @@ class Work:
     flops: float | None = None  # of the two products, forward, over the visible pairs
     without_dropout: Function | None = None
     unchecked: tuple[str, ...] = ()  # ports that compute something else, for comparison
+    fused: Function | None = None  # under `fuse`
 
 
 def _visible(kind: str, age: Tensor) -> Tensor | None:
