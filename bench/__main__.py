@@ -9,20 +9,19 @@ import importlib.metadata
 import importlib.util
 import json
 import math
-import os
 import platform
 import resource
-import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from attn_rewrite.report.memory.measure import room
-from bench import measure, tables
-from bench.suites import SUITES, Row
+from bench import measure, tables, workers
+from bench.suites import SUITES
 
 HEADLINE = 4  # the suites take turns of so many rows, so that a short run has some of each
 
@@ -43,10 +42,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("results.json"))
     parser.add_argument("--rounds", type=int, default=5, help="turns that each peer takes")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no row after this")
-    parser.add_argument(
-        "--jobs", type=int, default=0, help="processes that first fill the compile caches"
-    )
-    parser.add_argument("--warm", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--jobs", type=int, default=0, help="rows to compile at once")
     options = parser.parse_args()
     if unknown := set(options.suites) - SUITES.keys():
         parser.error(f"no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
@@ -66,25 +62,19 @@ def main() -> None:
         for n, row in enumerate(SUITES[suite](options.preset))
         if row.work in (options.only or [row.work]) and {"suite": suite, **row.labels} not in done
     ]
-    todo = [(suite, row) for _, suite, row in sorted(ranked, key=lambda x: x[0])]
-    if options.warm is not None:
-        return _compile_only([row for _, row in todo[options.warm :: options.jobs]], device)
-
+    todo = {
+        replace(row, peers=tuple(options.peers) or row.peers): suite
+        for _, suite, row in sorted(ranked, key=lambda x: x[0])
+    }
     deadline = time.monotonic() + 60 * options.minutes
-    _warm_caches(options.jobs, 60 * options.minutes * 0.4)
     if device == "cpu":  # so that too large an allocation fails, and is not killed
         resource.setrlimit(
             resource.RLIMIT_DATA, (2 * room(torch.device(device)), resource.RLIM_INFINITY)
         )
-    for suite, row in todo:
-        if time.monotonic() > deadline:
-            break
-        torch.compiler.reset()
-        torch.manual_seed(0)
+    for row, peers in workers.timed([*todo], device, options.rounds, options.jobs, deadline):
+        suite = todo[row]
         if row.labels["dtype"] not in saved["ceiling"]:
             saved["ceiling"][row.labels["dtype"]] = measure.ceiling(row.dtype, device)
-        work = row.build(row.dtype, device)
-        peers = measure.row(work, row.train, device, options.rounds, options.peers or row.peers)
         saved["rows"].append({"labels": {"suite": suite, **row.labels}, "peers": peers})
         saved["rows"].sort(key=lambda x: order.index(x["labels"]) if x["labels"] in order else -1)
         options.output.write_text(_dumped(saved))
@@ -107,32 +97,6 @@ def _machine(device: str) -> dict[str, Any]:
         name = next(line.split(": ")[1] for line in lines if line.startswith("model name"))
     found = {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
     return found | ({"triton": importlib.metadata.version("triton")} if device == "cuda" else {})
-
-
-def _warm_caches(jobs: int, seconds: float) -> None:
-    """Compile in parallel, and finish before anything is timed."""
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    command = [sys.executable, "-m", "bench", *sys.argv[1:], "--warm"]
-    workers = [subprocess.Popen([*command, str(n)], env=environment) for n in range(jobs)]
-    deadline = time.monotonic() + min(seconds, 3600)
-    for worker in workers:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(max(0, deadline - time.monotonic()))
-        worker.kill()
-        worker.wait()
-
-
-def _compile_only(rows: list[Row], device: str) -> None:
-    for row in rows:
-        torch.compiler.reset()
-        with contextlib.suppress(Exception):  # the timed run records failures
-            measure.row(
-                row.build(row.dtype, device),
-                row.train,
-                device,
-                2,
-                ["inductor", "flex", "ours", "triton"],
-            )
 
 
 def _dumped(saved: dict[str, Any]) -> str:

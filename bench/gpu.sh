@@ -18,17 +18,17 @@ printf 'Metadata-Version: 2.1\nName: attn-rewrite\nVersion: 0\n' >"$info/METADAT
 sed -n '/torch_dynamo_backends/,/^$/{s/project.entry-points.//; s/"//g; p}' pyproject.toml >"$info/entry_points.txt"
 export PYTHONPATH="$PWD:$(realpath "$kept/site")${PYTHONPATH:+:$PYTHONPATH}"
 
-tests=(-m gpu) bench=(--jobs 6) tune=()
+tests=(-m gpu) bench=(--jobs 14) tune=()
 if [[ -n "${REHEARSE:-}" ]]; then
     tests=(tests/test_backend.py -k 'test_through_inductor and auto')
     bench=(kernels --preset tiny --only causal --peers eager ours --rounds 2) tune=(--limit 1)
 elif python -c "import xdist" 2>/dev/null; then
-    tests+=(-n 8)
+    tests+=(-n 16)
 fi
 
 case "${1:-}" in
 tests) timeout --signal=INT 470 python -m pytest -v --tb=short "${tests[@]}" 2>&1 | tee "$kept/tests.log" ;;
-bench) timeout 470 python -m bench "${bench[@]}" --minutes 7 --output "$kept/results.json" ;;
+bench) timeout 470 python -m bench "${bench[@]}" --minutes 6 --output "$kept/results.json" ;;
 tune) timeout 470 python -m bench.tune --minutes 6 --output "$kept/tiles.json" "${tune[@]}" ;;
 *)
     echo "usage: bash bench/gpu.sh tests|bench|tune" >&2

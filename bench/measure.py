@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,50 +18,56 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of the error's norm t
 SAMPLE_SECONDS = 0.02  # quick calls are timed in bursts this long
 
 
-def peers(work: Work, device: str) -> dict[str, Function]:
+def peers(work: Work, device: str, only: Collection[str] = ()) -> dict[str, Function]:
     build = partial(torch.compile, work.function, dynamic=False)
     found = {"eager": work.function, **work.ports, "inductor": build()}
-    found["ours"] = build(backend="attn_rewrite", options={"strict": True})
+    ours = build(backend="attn_rewrite", options={"strict": True})
+
+    def noting_kernel(*args: Tensor) -> Tensor:
+        out = ours(*args)
+        work.kernel = work.kernel or attn_rewrite.compiled_report().sites[-1].kernel
+        return out
+
+    found["ours"] = noting_kernel
     found["fuse"] = work.fused or attn_rewrite.fuse(work.function, strict=True)
     if device == "cuda":
         found["triton"] = build(
             backend="attn_rewrite", options={"strict": True, "kernel": "triton"}
         )
-    return found
+    only = only or found.keys() - (set() if work.fused else {"fuse"})
+    return {name: function for name, function in found.items() if name in only}
 
 
 def row(
-    work: Work, train: bool, device: str, rounds: int, only: Collection[str] = ()
+    work: Work, functions: dict[str, Function], train: bool, device: str, rounds: int
 ) -> dict[str, Any]:
     """By peer: the median and quartiles in ms and the peak in bytes, or why there are none."""
     results: dict[str, Any] = {}
     steps: dict[str, Callable[[], Any]] = {}
     reference = None
-    for name, function in peers(work, device).items():
-        if name not in only and (only or (name == "fuse" and not work.fused)):
-            continue
-        step = partial(_step, function, work, train)
+    for name, function in functions.items():
+        call = partial(step, function, work, train)
         try:
-            got = step()
+            got = call()
             if name not in work.unchecked:
                 reference = reference or got
                 _check(work, got, reference)
             del got
-            results[name] = {"peak": measure(step, torch.device(device))[0]}
+            results[name] = {"peak": measure(call, torch.device(device))[0]}
         except Exception as error:
             exhausted = isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)
             results[name] = {"failed": "out of memory" if exhausted else str(error).strip()[:160]}
             continue
-        steps[name] = step
-        if name == "ours":
-            results[name]["kernel"] = attn_rewrite.compiled_report().sites[-1].kernel
+        steps[name] = call
+    if "ours" in steps:
+        results["ours"]["kernel"] = work.kernel
     del reference
 
-    calls = {name: int(SAMPLE_SECONDS / seconds(step, device)) + 1 for name, step in steps.items()}
+    calls = {name: int(SAMPLE_SECONDS / seconds(call, device)) + 1 for name, call in steps.items()}
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
-        for name, step in steps.items():
-            times[name].append(1e3 * seconds(step, device, calls[name]))
+        for name, call in steps.items():
+            times[name].append(1e3 * seconds(call, device, calls[name]))
     for name, samples in times.items():
         low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
         results[name] |= {"ms": round(median, 4), "quartiles": [round(low, 4), round(high, 4)]}
@@ -70,12 +76,12 @@ def row(
     return results
 
 
-def seconds(step: Callable[[], Any], device: str, calls: int = 1) -> float:
+def seconds(call: Callable[[], Any], device: str, calls: int = 1) -> float:
     wait = getattr(torch, device).synchronize
     wait()
     start = time.perf_counter()
     for _ in range(calls):
-        step()
+        call()
     wait()
     return (time.perf_counter() - start) / calls
 
@@ -89,15 +95,19 @@ def ceiling(dtype: torch.dtype, device: str) -> float:
     return round(2 * n**3 / min(seconds(lambda: a @ a, device) for _ in range(8)) / 1e12, 4)
 
 
-def _step(function: Function, work: Work, train: bool) -> list[Tensor]:
+def step(function: Function, work: Work, train: bool) -> list[Tensor]:
     with torch.set_grad_enabled(train):
         out = function(*work.args)
     if not train:
         return [out]
     sources = [x for x in (*work.args, *work.parameters) if x.requires_grad]
-    cotangent = torch.linspace(-1, 2, out.shape[-1], device=out.device).to(out.dtype).expand_as(out)
-    grads = torch.autograd.grad(out, sources, cotangent.contiguous(), materialize_grads=True)
-    return [out.detach(), *grads]
+    cotangent = _cotangent(out.shape, out.dtype, out.device)
+    return [out.detach(), *torch.autograd.grad(out, sources, cotangent, materialize_grads=True)]
+
+
+@lru_cache(1)
+def _cotangent(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.linspace(-1, 2, shape[-1], device=device).to(dtype).expand(shape).contiguous()
 
 
 def _check(work: Work, got: list[Tensor], want: list[Tensor]) -> None:
@@ -108,7 +118,7 @@ def _check(work: Work, got: list[Tensor], want: list[Tensor]) -> None:
         return norm(x.float() - y for x, y in zip(xs, ys, strict=True))
 
     if work.without_dropout:  # streams differ, but each strays equally far from the mean
-        mean = _step(work.without_dropout, work, len(got) > 1)
+        mean = step(work.without_dropout, work, len(got) > 1)
         error, allowed = abs(distance(got, mean) / distance(want, mean) - 1), 0.1
     else:
         parts = [slice(1), slice(1, None)][: len(got)]  # the output, then all gradients

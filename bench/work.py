@@ -32,6 +32,7 @@ class Work:
     without_dropout: Function | None = None
     unchecked: tuple[str, ...] = ()  # ports that compute something else, for comparison
     fused: Function | None = None  # under `fuse`
+    kernel: str | None = None  # that the backend chose
 
 
 def _visible(kind: str, age: Tensor) -> Tensor | None:

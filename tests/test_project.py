@@ -145,7 +145,9 @@ def test_the_benchmark_does_not_time_a_wrong_or_exhausted_peer():
 
     work = attention("causal", 1, 2, 16, 8, torch.float32, "cpu")
     work.ports = {"wrong": lambda q, k, v: v, "greedy": lambda *_: torch.empty(2**48)}
-    row = measure.row(work, False, "cpu", 2, ["eager", "wrong", "greedy"])
+    row = measure.row(
+        work, measure.peers(work, "cpu", ["eager", "wrong", "greedy"]), False, "cpu", 2
+    )
     assert row["wrong"]["failed"].startswith("wrong result")
     assert row["greedy"] == {"failed": "out of memory"}
 
