@@ -63,7 +63,7 @@ class Compiled:
         halves = {torch.float16, torch.bfloat16}.intersection(dtypes)
         scale = max(map(magnitude, (*want[0], *want[1])), default=0) / 30
         floor = compare.tolerance(halves, torch.device("cpu")) * compare.gradient_scale(
-            dict(enumerate((*want[0], *want[1])))
+            {n: x.double() for n, x in enumerate((*want[0], *want[1]))}
         )
         for kind, least in enumerate((0, scale, 0)):
             for n, (a, b) in enumerate(zip(got[kind], want[kind], strict=True)):
@@ -124,7 +124,7 @@ def run(call, function, args, seed=1):
     if not (roots and sources):
         return outputs, [], tensors
     generator = torch.Generator().manual_seed(seed)
-    cotangents = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
+    cotangents = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in roots]
     return outputs, torch.autograd.grad(roots, sources, cotangents, materialize_grads=True), tensors
 
 

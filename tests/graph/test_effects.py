@@ -87,7 +87,8 @@ def test_a_large_mask_is_copied_once_for_all_layers_or_not_at_all(monkeypatch):
     monkeypatch.setattr(protect, "SMALL", 0)
     for function, copies in (two_layers, 1), (masked, 0):
         args = *qkv(N), torch.zeros(2, 1, N, N)
-        saved = Compiled(function, strict=True)(*args).grad_fn.saved_tensors
+        out = Compiled(function, strict=True)(*args)
+        saved = out.grad_fn.saved_tensors
         masks = {x.data_ptr() for x in saved if x.shape[-2:] == (N, N)}
         assert len(masks - {args[3].data_ptr()}) == copies
 
