@@ -10,8 +10,9 @@ from torch import Tensor
 
 from attn_rewrite.internals import ambient, operators
 from attn_rewrite.kernels.storage import chunks, distinct
+from attn_rewrite.kernels.triton import kernel as triton
 
-CHUNK = 2**17  # entries summed at once on a CPU, and a 64th of those on a GPU
+CHUNK = 2**17  # words summed at once on a CPU
 _MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, with well-spread bits
 CHANGED = (
     "a mask or bias of fused attention was changed between forward and backward. Backward reads it"
@@ -42,19 +43,31 @@ def _checksum(x: Tensor) -> Tensor:
     """
     x = distinct(x)
     x = x.permute(sorted(range(x.dim()), key=lambda dim: -x.stride()[dim]))
-    limit = CHUNK if x.is_cpu else 64 * CHUNK
-    weights = torch.arange(1, 1 + min(4 * limit, x.numel() * x.itemsize), device=x.device)
-    for mixer in _MIXERS:
-        weights *= mixer
-        weights ^= weights >> 29
-    weights |= 1
-    total = weights.new_zeros(())
-    for part in chunks(x, 4 * limit // x.itemsize):
+    in_one_pass = x.is_cuda and triton.device_obstacle(x.device) is None
+    limit = 4 * CHUNK // x.itemsize
+    if not x.is_cpu:  # where each call costs more
+        limit = x.numel() if in_one_pass and x.is_contiguous() else max(limit, x.numel() // 64)
+    total = x.new_zeros((), dtype=torch.int64)
+    weights = total.new_empty(0)
+    for part in chunks(x, limit) if x.numel() else ():
         words = part.contiguous().view(-1).view(torch.uint8)
         if not (len(words) % 4 or words.storage_offset() % 4):
             words = words.view(torch.int32)
-        total = total * _MIXERS[0] + words.long().mul_(weights[: len(words)]).sum()
+        if in_one_pass:
+            added = triton.checksum(words, _MIXERS)
+        else:
+            weights = weights if len(weights) >= len(words) else _weights(len(words), x.device)
+            added = words.long().mul_(weights[: len(words)]).sum()
+        total = added.add_(total, alpha=_MIXERS[0])
     return total
+
+
+def _weights(count: int, device: torch.device) -> Tensor:
+    weights = torch.arange(1, 1 + count, device=device)
+    for mixer in _MIXERS:
+        weights *= mixer
+        weights ^= weights >> 29
+    return weights.bitwise_or_(1)
 
 
 def _unchanged(x: Tensor, checksum: Tensor, grad: Tensor) -> Tensor:

@@ -85,10 +85,10 @@ def obstacle(problem: Problem) -> str | None:
 
 
 def speed(problem: Problem) -> Speed:
-    """cuDNN leads where PyTorch prefers it, but not in decoding, and it plans anew for a length."""
+    """cuDNN leads where PyTorch prefers it, but it plans anew for each length."""
     q, lengths = problem.q, (problem.queries, problem.keys)
     fixed = all(isinstance(n, int) for n in lengths)
-    if not (q.is_cuda and q.itemsize == 2 and fixed and problem.queries >= 128):
+    if not (q.is_cuda and q.itemsize == 2 and fixed):
         return Speed.LIBRARY
     is_cudnn = obstacle(problem) is None and _backend(problem) == SDPBackend.CUDNN_ATTENTION.value
     return Speed.VENDOR if is_cudnn else Speed.LIBRARY

@@ -13,6 +13,7 @@ import torch
 
 from attn_rewrite.kernels.triton import hazards, tiles
 from bench import compiler_report, launching
+from bench.variants import problem_of
 from tests.kernels import driver, operations
 from tests.kernels.cases import CASES
 
@@ -27,7 +28,7 @@ def shipped(family):
     for itemsize, width in tiles.TABLE[family]:
         dtype = torch.bfloat16 if itemsize == 2 else torch.float32
         described = tiles.Card(family, 1).has_tma and itemsize == 2
-        for n in (512, 2048) if described else (512,):
+        for n in (512, 8192) if described else (512,):
             case = replace(CASES["causal"], batch=(1, 2), queries=n, keys=n, dtype=dtype)
             problem = replace(case, width=width, value_width=width).problem()
             attempts += driver.attempts_at(problem, family)
@@ -37,6 +38,12 @@ def shipped(family):
 def cases(family, stretch, *names):
     problems = ((CASES[name].problem("cpu", int(stretch)), CASES[name].wanted) for name in names)
     return _describe(x for p, wanted in problems for x in driver.attempts_at(p, family, wanted))
+
+
+def summed_groups():
+    """So many heads that dK/dV sums each group itself."""
+    problem = problem_of("decoding", torch.float16, 64, 1024, "cpu", batch=(8, 16))
+    return _describe(driver.attempts_at(problem, "sm_90"))
 
 
 def narrow_widths():

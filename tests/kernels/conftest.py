@@ -34,8 +34,8 @@ def small_tiles(monkeypatch):
         monkeypatch.setattr(tiles, "choose", lambda card, role, *_, **__: SMALL_TILES[role])
         monkeypatch.setattr(tiles, "card_of", lambda device: Card("sm_90", 3))
         monkeypatch.setattr(tiles, "panel", lambda spec: 32)
-    if find_spec("triton"):  # built passes remember their tiles
-        monkeypatch.setattr("attn_rewrite.kernels.triton.flash._passes", {})
+    if find_spec("triton"):  # scripts remember their tiles
+        monkeypatch.setattr("attn_rewrite.kernels.triton.script._scripts", {})
 
 
 @pytest.fixture

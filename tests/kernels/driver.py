@@ -17,7 +17,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from attn_rewrite.kernels.triton import compiled, flash, hazards, launch, prepass, tiles
+from attn_rewrite.kernels.triton import compiled, flash, hazards, launch, prepass, script, tiles
 from attn_rewrite.kernels.triton import kernel as registered
 from tests.kernels import libcuda
 
@@ -69,8 +69,8 @@ def card(family):
         libcuda.answering("cuFuncGetAttribute", function_attribute),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(tiles, "card_of", lambda device: chosen),
-        mock.patch.object(registered, "_device_obstacle", lambda device: None),
-        mock.patch.object(flash, "_passes", {}),
+        mock.patch.object(registered, "device_obstacle", lambda device: None),
+        mock.patch.object(script, "_scripts", {}),
         mock.patch.object(launch, "_replacements", {}),
     ):
         yield
@@ -120,7 +120,7 @@ def counted():
         mock.patch.object(triton, "compile", note),
         mock.patch.object(hazards, "check", lambda binary: None),
         mock.patch.object(compiled, "_binaries", {}),
-        mock.patch.object(flash, "_passes", {}),
+        mock.patch.object(script, "_scripts", {}),
     ):
         yield names
 
@@ -179,7 +179,7 @@ def _flattened(x, kind, source, path):
     elif isinstance(x, TensorDescriptor):
         yield from (x.base.data_ptr(), *x.shape, *x.strides)
     else:
-        number = x.data_ptr() if torch.is_tensor(x) else x
+        number = x.data_ptr() if hasattr(x, "data_ptr") else x
         assert all(number % unit == 0 for _, unit in source.attrs.get(path, ())), path
         yield number
 

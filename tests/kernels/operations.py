@@ -64,5 +64,5 @@ def arguments(expr, values):
     module = Module("tl.int32", ())
     module.define("function", [], expr)
     side = len(values)
-    inputs = Call((Operand.of(values),) * 2, (), (1,), side, side, side, ())
+    inputs = Call((Operand.of(values),) * 2, (), (1,), side, side, side, (), 1)
     return values.new_empty((side, side), dtype=expr.dtype), inputs, jitted(module)["function"]

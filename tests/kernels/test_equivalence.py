@@ -69,8 +69,9 @@ def test_case(kernel, name, device):
 @pytest.mark.parametrize(
     "name", ["causal", "left_padding", "stored_starved", "t5_buckets", "dropout", "logsparse"]
 )
-def test_long_half_precision(name, width):
-    """Long enough for tensor descriptors and the largest tiles."""
+def test_long_half_precision(name, width, monkeypatch):
+    """With tensor descriptors and the largest tiles."""
+    monkeypatch.setattr("attn_rewrite.kernels.triton.descriptors.MIN_PAIRS", 1)
     case = replace(CASES[name], dtype=torch.bfloat16, width=width, value_width=width)
     problem = replace(case, queries=2100, keys=2100).problem("cuda")
     check("triton", replace(problem, q=problem.q / 4), case.wanted, [reference.eager])

@@ -61,6 +61,10 @@ def test_core_features():
     assert kernels >= {"combine", "classify_panels", "list_panels", "tabulate", "key_gradients"}
 
 
+def test_core_features_sum_groups_of_heads():
+    assert compiled("summed_groups")[-1]["name"] == "key_gradients"
+
+
 def test_core_features_launch_nothing_miscompiled():
     found = compiled("narrow_widths")
     assert found["faults"] == [[], []]

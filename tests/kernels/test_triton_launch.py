@@ -1,5 +1,6 @@
 """What the Triton kernels skip, and how they are launched."""
 
+import gc
 import math
 from dataclasses import replace
 
@@ -7,12 +8,13 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from attn_rewrite.kernels import ops
+from attn_rewrite.kernels import keeping, ops
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.band import far_diagonals
+from attn_rewrite.kernels.triton import division, tiles
 from attn_rewrite.kernels.triton import kernel as registered
-from attn_rewrite.kernels.triton import tiles
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import AGE, load
 from tests.kernels import reference
@@ -23,7 +25,7 @@ from tests.support import Compiled, qkv
 pytest.importorskip("triton")
 from triton.runtime.errors import OutOfResources
 
-from attn_rewrite.kernels.triton import compiled, descriptors, flash, launch, prepass
+from attn_rewrite.kernels.triton import checksum, descriptors, flash, launch, prepass, script
 
 pytestmark = pytest.mark.usefixtures("small_tiles", "quick_interpreter")
 
@@ -31,13 +33,13 @@ pytestmark = pytest.mark.usefixtures("small_tiles", "quick_interpreter")
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch's kernel name, grid and last argument, which is the plan."""
-    seen, original = [], compiled.Launch.__call__
+    seen, original = [], script.launcher
 
-    def recorded(self, *first):
-        seen.append((self.kernel.fn.__name__, self.grid, self.last[-1]))
-        original(self, *first)
+    def recording(kernel, grid, arguments, options):
+        run, entry = original(kernel, grid, arguments, options), (kernel.fn.__name__, grid)
+        return lambda *given: (seen.append((*entry, given[-1])), run(*given))
 
-    monkeypatch.setattr(compiled.Launch, "__call__", recorded)
+    monkeypatch.setattr(script, "launcher", recording)
     return seen
 
 
@@ -104,27 +106,27 @@ def test_grouped_heads_are_summed_in_the_kernel_or_after_it(processors, monkeypa
 def test_tensor_descriptors(name, launches, monkeypatch, triton_device):
     if tiles.card_of(torch.device(triton_device)).family != "sm_90":
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(descriptors, "MIN_OWNED", 1)
-    monkeypatch.setattr(descriptors, "MIN_WALKED", 1)
+    monkeypatch.setattr(descriptors, "MIN_PAIRS", 1)
     check("triton", replace(CASES[name], dtype=torch.float16, width=24).problem(triton_device))
     assert launches[-1][2].uses_tma
 
 
 def test_tiles_shrink_until_they_fit_and_stay_shrunk(monkeypatch, triton_device):
-    tried, original = [], compiled.Launch.__call__
+    tried, original = [], script.launcher
 
-    def short_of_memory(self, *first):
-        if hasattr(plan := self.last[-1], "own"):
+    def short_of_memory(kernel, grid, arguments, options):
+        if hasattr(plan := arguments[-1], "own"):
             tried.append(plan)
             if plan.own > 16:
                 raise OutOfResources(2, 1, "shared memory")
-        original(self, *first)
+        return original(kernel, grid, arguments, options)
 
-    monkeypatch.setattr(compiled.Launch, "__call__", short_of_memory)
+    monkeypatch.setattr(script, "launcher", short_of_memory)
     monkeypatch.setattr(launch, "_replacements", {})
     problem = CASES["stored_causal"].problem(triton_device)
     check("triton", problem)
     tried.clear()
+    script._scripts.clear()
     ops.attend("triton", problem)
     assert len(tried) == 1
 
@@ -149,6 +151,30 @@ def test_layers_and_backward_share_one_pre_pass(launches, triton_device):
     launches.clear()
     fused(*args).sum().backward()
     assert [name for name, _, _ in launches].count("classify_panels") == 1
+
+
+def test_a_script_serves_other_tensors_and_keeps_none(triton_device):
+    problem = replace(CASES["causal"], queries=40, keys=40).problem(triton_device)
+    same = problem.q.clone()
+    ops.attend("triton", replace(problem, q=same, k=same))
+    gone = StorageWeakRef(same.untyped_storage())
+    del same
+    gc.collect()
+    assert gone.expired()
+    ops.attend("triton", replace(problem, k=problem.k.contiguous()))
+    assert len(script._scripts) == 1
+    check("triton", problem)
+
+
+def test_cohorts_cover_a_batch_that_they_do_not_divide(monkeypatch, triton_device):
+    monkeypatch.setattr(division, "cohort", lambda problem: 2)
+    check("triton", replace(CASES["causal"], batch=(1, 5)).problem(triton_device))
+
+
+def test_both_checksums_agree(triton_device):
+    words = torch.randint(-(2**31), 2**31, (5001,), dtype=torch.int32)
+    found = checksum.checksum(words.to(triton_device), keeping._MIXERS)
+    assert found.item() == keeping._checksum(words).item()
 
 
 def far_apart(x, axis):

@@ -9,6 +9,7 @@ from attn_rewrite.spec.functions import FUNCTIONS
 from tests.kernels.reference import evaluate_eagerly
 
 pytest.importorskip("triton")
+from attn_rewrite.kernels.triton import compiled
 from tests.kernels.operations import VALUES, apply, arguments, expressions
 
 
@@ -21,14 +22,15 @@ def test_every_function_is_covered():
 @pytest.mark.parametrize("dtype", VALUES, ids=str)
 def test_operations_match_torch(dtype, triton_device):
     values = torch.tensor(VALUES[dtype], dtype=dtype)
-    problem = Problem(None, *[torch.empty(1, len(values), 1)] * 3)
+    values = values.to(triton_device)  # a CPU's square root may be an ulp off
+    problem = Problem(None, *[values.new_empty(1, len(values), 1)] * 3)
     for expr in expressions(dtype):
-        out, *rest = arguments(expr, values.to(triton_device))
-        apply[(1,)](out, *rest)
+        out, *rest = arguments(expr, values)
+        apply[(1,)](out, *rest, **compiled._OPTIONS)
         want = evaluate_eagerly(expr, problem, [values, values]).expand(out.shape)
         exact = expr.op in ("round", "cast", "div", "sqrt") or not want.is_floating_point()
         torch.testing.assert_close(
-            out.cpu(),
+            out,
             want,
             rtol=0 if exact else 16 * torch.finfo(want.dtype).eps,
             atol=0,

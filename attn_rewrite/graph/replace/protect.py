@@ -56,7 +56,7 @@ class Protection:
             storages(factor.node) & storages(x)
             and other.node in self.effects.needs_grad
             and nodes.dtype(x) == nodes.dtype(node)
-            for node in site.interior
+            for node in (*site.interior, site.output)
             if (product := contraction(node))
             for factor, other in ((product.left, product.right), (product.right, product.left))
         )

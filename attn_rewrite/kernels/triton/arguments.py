@@ -34,6 +34,10 @@ def known(number: int, unit: int = 1) -> int:
     return marked
 
 
+# Triton 3.6 loses the constants of nested tuples, unless a constant follows them.
+SEAL = known(1)
+
+
 class View(NamedTuple):
     """A batch of matrices. Along batch axis n, `groups[n]` consecutive positions share one."""
 
@@ -88,8 +92,8 @@ class Call(NamedTuple):
     keys: int
     rows: int  # of the whole batch
     sizes: tuple[int, ...]
-    # Triton 3.6 loses the constants of nested tuples, unless a constant follows them.
-    seal: int = known(1)
+    cohort: int  # batch positions whose blocks are scheduled together
+    seal: int = SEAL
 
 
 class Reach(NamedTuple):
@@ -107,6 +111,7 @@ class Sharing(NamedTuple):
     groups: tuple[int, ...]  # a shape
     group: tuple[int, ...]  # another, whose product with the first is the batch's
     members: int  # the positions in a group
+    seal: int = SEAL
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ from attn_rewrite.kernels.triton.walk import (
     is_walked,
     off_the_walk,
     plan_walk,
+    scheduled,
 )
 
 
@@ -111,9 +112,8 @@ def key_gradients(
     call, q_descriptor, dout_descriptor, pitch, sharing, reach, P: tl.constexpr,
 ):  # fmt: skip
     """dK and dV, summed over a group of batch positions. Grid: (groups x key blocks,)."""
-    blocks = (call.keys + P.own - 1) // P.own
-    own = tl.program_id(0) % blocks
-    which = unravel(tl.program_id(0) // blocks, sharing.groups)
+    group, own = scheduled((call.keys + P.own - 1) // P.own, call)
+    which = unravel(group, sharing.groups)
     leader, _ = member_of(which, tl.full((), 0, tl.int32), sharing, call)
     start = own * P.own
     key = start + tl.arange(0, P.own)

@@ -172,7 +172,7 @@ class _Body(Renderer[str]):
         return f"tl.load({address}{mask}).to({_type(expr.dtype)})"
 
     def convert(self, x: str, stored: torch.dtype, dtype: torch.dtype) -> str:
-        return f"{x if stored == dtype else f'narrowed({x}, {_type(stored)})'}.to({_type(dtype)})"
+        return f"{x if stored == dtype else f'rounded({x}, {_type(stored)})'}.to({_type(dtype)})"
 
     def scatter(self, load: Expr, gradient: str) -> None:
         buffer = f"buffers[{self.module.wanted.index(load.number)}]"
@@ -203,7 +203,8 @@ class _Body(Renderer[str]):
         operand = f"call.tables[{_number(table, self.module.tables)}]"
         place, length = _ALONG[table.line], f"{operand}.shape[{len(table.batch_axes)}]"
         inside = f"({place} >= 0) & ({place} < {length})"
-        return f"tl.load({self.row(operand, table)} + {place}, {inside}, 0)"
+        other = ", 0" if table.line == "age" else ""  # any hash will do for a pair out of range
+        return f"tl.load({self.row(operand, table)} + {place}, {inside}{other})"
 
 
 def _number(table: Table, known: list[Table]) -> int:

@@ -22,33 +22,25 @@ Path = tuple[int, ...]  # an argument's position, then the positions within its 
 # Left alone, the compiler fuses a score's last product into `score - maximum`. The maximum was
 # taken of the rounded products, so beside a fill of finfo.min that difference is 1e29 and not 0.
 # Kernels ask for each multiply-add that they want.
-_OPTIONS = {"enable_fp_fusion": False}
+# Nor may its library flush tiny results to zero, as PyTorch's does not.
+_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 _binaries: dict[tuple[object, ...], Any] = {}
 
 
-class Launch:
-    """A kernel, its grid, and its last arguments. A call gives the first ones.
+def launcher(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[object, ...], options: dict[str, Any]
+) -> Callable[..., None]:
+    """Each call must give tensors of the types and alignment in `arguments`, and its integers."""
+    if not INTERPRETED:
+        return compiled(kernel, arguments, _OPTIONS | options)[(*grid, 1, 1)[:3]]
 
-    Every call must give tensors of the same types and alignment, and the same integers.
-    """
-
-    def __init__(self, kernel: Any, grid: tuple[int, ...], *last: object, **options: Any) -> None:
-        self.kernel, self.grid, self.last = kernel, grid, last
-        self.options = _OPTIONS | options
-        self._run: Callable[..., None] | None = self._interpret if INTERPRETED else None
-
-    def __call__(self, *first: object) -> None:
-        """Raises `OutOfResources` or `MiscompiledError` before the kernel starts, or not at all."""
-        if self._run is None:
-            binary = compiled(self.kernel, (*first, *self.last), self.options)
-            self._run = binary[(*self.grid, 1, 1)[:3]]
-        self._run(*first, *self.last)
-
-    def _interpret(self, *arguments: object) -> None:
+    def interpret(*given: object) -> None:
         with warnings.catch_warnings():  # NumPy warns of every infinity
             warnings.simplefilter("ignore")
-            self.kernel.run(*arguments, grid=self.grid, warmup=False, **self.options)
+            kernel.run(*given, grid=grid, warmup=False, **_OPTIONS, **options)
+
+    return interpret
 
 
 def compiled(kernel: Any, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:

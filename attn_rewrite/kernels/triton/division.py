@@ -10,6 +10,7 @@ from attn_rewrite.kernels.triton.tiles import FEW, Card, Tiles
 from attn_rewrite.spec.expr import QUERY_AXIS
 
 _BLOCKS_PER_SPLIT = 4  # fewer would not fill the load pipeline
+_CACHE = 2**24  # bytes of the card's shared cache to count on
 
 
 def blocks_in(length: int, block: int) -> int:
@@ -40,6 +41,18 @@ def splits(problem: Problem, band: Band, card: Card, tiles: Tiles, programs: int
         return 1
     blocks = min(problem.keys, band.oldest - band.youngest + tiles.own) // tiles.step
     return max(1, min(2 * card.processors // programs, blocks // _BLOCKS_PER_SPLIT))
+
+
+def pairs(problem: Problem, band: Band) -> int:
+    """About how many the kernels visit."""
+    return problem.q.shape[:-1].numel() * min(problem.keys, band.oldest - band.youngest + 1)
+
+
+def cohort(problem: Problem) -> int:
+    """How many batch positions to work on at once, so that what they walk stays in cache."""
+    row_bytes = problem.k.shape[-1] * problem.k.itemsize + problem.v.shape[-1] * problem.v.itemsize
+    fitting = _CACHE // (row_bytes * max(problem.queries, problem.keys))
+    return min(max(1, fitting), math.prod(problem.batch))
 
 
 def _group(problem: Problem) -> tuple[int, ...]:

@@ -32,6 +32,7 @@ from attn_rewrite.kernels.triton.walk import (
     full_block,
     off_the_walk,
     plan_walk,
+    scheduled,
 )
 from attn_rewrite.spec import visibility
 
@@ -122,7 +123,8 @@ def _owned_rows(sharing, call, P: tl.constexpr):
 def owned_queries(call, P: tl.constexpr):
     """This program's batch number and query block. Late blocks, the longest if causal, go first."""
     blocks = (call.queries + P.own - 1) // P.own
-    return tl.program_id(0) // blocks, blocks - 1 - tl.program_id(0) % blocks
+    flat, block = scheduled(blocks, call)
+    return flat, blocks - 1 - block
 
 
 @triton.jit

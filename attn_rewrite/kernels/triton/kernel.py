@@ -20,8 +20,6 @@ MAX_WIDTH = 256
 
 def obstacle(problem: Problem) -> str | None:
     """Why the kernels cannot run `problem`, or None if they can."""
-    if not _installed() and (problem.q.is_cpu or torch.cuda.is_available()):
-        return "Triton is not installed"
     for tensor in problem.q, problem.v:
         if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             return f"the Triton kernel does not take {dtype_name(tensor.dtype)}"
@@ -29,7 +27,7 @@ def obstacle(problem: Problem) -> str | None:
             return f"the Triton kernel takes head widths up to {MAX_WIDTH}, not {tensor.shape[-1]}"
     if any(operand.device != problem.q.device for operand in problem.operands):
         return "the Triton kernel needs masks and biases on the queries' device"
-    return _device_obstacle(problem.q.device)
+    return device_obstacle(problem.q.device)
 
 
 def speed(problem: Problem) -> Speed:
@@ -48,6 +46,12 @@ def backward(
     from attn_rewrite.kernels.triton import flash
 
     return flash.backward(problem, out, statistics, grad_out, wanted)
+
+
+def checksum(words: Tensor, mixers: tuple[int, int]) -> Tensor:
+    from attn_rewrite.kernels.triton import checksum
+
+    return checksum.checksum(words, mixers)
 
 
 def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) -> int:
@@ -73,7 +77,9 @@ def _installed() -> bool:
     return find_spec("triton") is not None
 
 
-def _device_obstacle(device: torch.device) -> str | None:
+def device_obstacle(device: torch.device) -> str | None:
+    if not _installed() and (device.type == "cpu" or torch.cuda.is_available()):
+        return "Triton is not installed"
     if device.type == "cpu":
         interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on")
         return None if interpreted else "Triton runs CPU tensors only under TRITON_INTERPRET=1"

@@ -1,7 +1,4 @@
-"""From a problem to kernel arguments. Whatever follows from shapes alone is worked out once.
-
-Nothing here waits for the device, copies to it, or keeps a tensor, so CUDA graphs can capture it.
-"""
+"""From a problem to kernel arguments."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +13,13 @@ from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.ages import at_ages
 from attn_rewrite.kernels.schedule.band import band_of
 from attn_rewrite.kernels.schedule.tables import Table
-from attn_rewrite.kernels.triton import masks, tabulate, tiles
-from attn_rewrite.kernels.triton.arguments import Call, Operand, Plan, Reach, View, known
-from attn_rewrite.kernels.triton.compiled import Launch
-from attn_rewrite.kernels.triton.descriptors import describer, worth_describing
+from attn_rewrite.kernels.triton import division, masks, tabulate, tiles
+from attn_rewrite.kernels.triton.arguments import SEAL, Call, Operand, Plan, Reach, View, known
+from attn_rewrite.kernels.triton.descriptors import described, worth_describing
 from attn_rewrite.kernels.triton.division import blocks_in
 from attn_rewrite.kernels.triton.hazards import MiscompiledError
 from attn_rewrite.kernels.triton.program import program_of
+from attn_rewrite.kernels.triton.script import RewriteError, Script
 from attn_rewrite.kernels.triton.tiles import Role, Tiles
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import QUERY_AXIS
@@ -33,66 +30,62 @@ _LONG = 1024
 _replacements: dict[tuple[Plan, torch.device, torch.dtype, torch.dtype], Tiles] = {}
 
 
-class RefittedError(Exception):
-    """A kernel could not start, and has been given other tiles. Its pass must begin again."""
-
-
-class Binder:
-    """Makes tensors `View`s or `Operand`s, laid out as those that it was first given were."""
-
-    def __init__(self, form: Any, *arguments: object) -> None:
-        """`arguments` are for `form.of`."""
-        self._form, self._arguments = form, arguments
-        self._layouts: list[tuple[Any, ...]] | None = None
-
-    def __call__(self, tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
-        form = self._form
-        if self._layouts is None:
-            self._layouts = [() if x is None else form.of(x, *self._arguments)[1:] for x in tensors]
-        pairs = zip(tensors, self._layouts, strict=True)
-        return tuple([None if x is None else form(x, *layout) for x, layout in pairs])
+def blank(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 class Context:
-    """What the kernels of one pass share: the generated functions, and what those read."""
+    """What the kernels of one script share: the generated functions, and what those read."""
 
     def __init__(
         self,
+        script: Script,
         spec: Attention,
         wanted: tuple[int, ...] | None,
         shape: Sequence[int],
         sizes: Sequence[int],
-        tensors: Sequence[Tensor],
+        operands: Sequence[Tensor],
+        others: Sequence[Tensor],
         in_vectors: bool,
+        cohort: int = 1,
     ) -> None:
-        """`shape` is that of the scores. `tensors` are all that the kernels will address."""
+        """`shape` is that of the scores. The kernels address `others` besides the operands."""
         *batch, queries, keys = shape
-        self.batch, self.queries, self.keys = tuple(batch), queries, keys
-        self.device, self.sizes = tensors[0].device, tuple(sizes)
-        self.program = program_of(spec, wanted, any(map(_needs_wide_offsets, tensors)))
+        self.script, self.card, self.sizes = script, tiles.card_of(script.device), tuple(sizes)
+        self.batch, self.lengths = tuple(batch), (queries, keys)
+        self.program = program_of(spec, wanted, any(map(_needs_wide_offsets, (*operands, *others))))
         mask = masks.mask_of(spec) if masks.is_mapped(spec) else spec  # as the pre-pass saw it
         self.band = band_of(mask, queries, keys, self.sizes)
         # Round lengths make edge blocks cheaper, which repays a compilation only if they are long.
         is_round = min(queries, keys) >= _LONG and math.gcd(queries, keys) % tiles.SMALLEST == 0
-        lengths = (known(n, tiles.SMALLEST) if is_round else n for n in (queries, keys))
-        self._extent: Any = self.batch, *lengths, math.prod(batch) * queries, self.sizes
-        self._operands, self._tables = (Binder(Operand, in_vectors) for _ in range(2))
-        self._fill = None if all(x.by_torch for x in self.program.tables) else self.tabulation()
+        lengths = (known(n, tiles.SMALLEST) if is_round else n for n in self.lengths)
+        tables = map(self._new_table, self.program.tables)
+        read = (tuple(Operand.of(x, in_vectors) for x in xs) for xs in (operands, tables))
+        self.call = Call._make(
+            (*read, self.batch, *lengths, math.prod(batch) * queries, self.sizes, cohort, SEAL)
+        )
+        if not all(x.by_torch for x in self.program.tables):
+            self.tabulate(None)
 
-    def call(self, operands: Sequence[Tensor]) -> Call:
-        """With its tables filled."""
-        wanted = self.program.tables
-        tables = self._tables([*map(self._new_table, wanted)]) if wanted else ()
-        call = Call(self._operands(operands) if operands else (), tables, *self._extent)
-        if self._fill:
-            self._fill(None, call)
-        return call
+    @classmethod
+    def of(
+        cls, script: Script, p: Problem, wanted: tuple[int, ...] | None, *others: Tensor
+    ) -> "Context":
+        operands = p.operands[:-1] if masks.is_mapped(p.spec) else p.operands
+        shape, others = (*p.batch, p.queries, p.keys), (p.q, p.k, p.v, *others)
+        settings = p.queries > tiles.FEW, division.cohort(p)
+        return cls(script, p.spec, wanted, shape, p.sizes, operands, others, *settings)
 
-    def tabulation(self) -> Launch:
+    def views(self, *tensors: Tensor | None) -> tuple[View | None, ...]:
+        return tuple(None if x is None else View.of(x, self.batch) for x in tensors)
+
+    def tabulate(self, buffers: tuple[Operand, ...] | None) -> None:
+        """Fill the tables, or given `buffers`, drain their gradients into the operands'."""
         numbered = enumerate(self.batch, QUERY_AXIS - len(self.batch))
         batch = tuple(n if axis in self.program.table_axes else 1 for axis, n in numbered)
-        chunks = blocks_in(self.queries + self.keys, tabulate.CHUNK.value)
-        return Launch(tabulate.tabulate, (math.prod(batch) * chunks,), batch, chunks, self.program)
+        chunks = blocks_in(sum(self.lengths), tabulate.CHUNK.value)
+        arguments = buffers, self.call, batch, chunks, self.program
+        self.script.launch(tabulate.tabulate, (math.prod(batch) * chunks,), *arguments)
 
     def reach(self, owns_keys: bool) -> Reach:
         band, sign = self.band, 1 if owns_keys else -1  # query = key + age
@@ -101,11 +94,16 @@ class Context:
         return Reach(sign * low, sign * high, len(offsets), (*offsets, *[0] * (-len(offsets) % 16)))
 
     def _new_table(self, table: Table) -> Tensor:
-        if table.by_torch:
-            ages = torch.arange(1 - self.keys, self.queries, dtype=torch.int32, device=self.device)
-            return at_ages(table.expr, ages, self.sizes)
-        shape = table.shape(self.batch, self.queries, self.keys)
-        return torch.empty(shape, dtype=table.expr.dtype, device=self.device)
+        like = blank(*table.shape(self.batch, *self.lengths), dtype=table.expr.dtype)
+        if not table.by_torch:
+            return self.script.empty(like)
+        (queries, keys), device, sizes = self.lengths, self.script.device, self.sizes
+
+        def make() -> Tensor:
+            ages = torch.arange(1 - keys, queries, dtype=torch.int32, device=device)
+            return at_ages(table.expr, ages, sizes).contiguous()
+
+        return self.script.made(make, like)
 
 
 class Walker:
@@ -121,9 +119,10 @@ class Walker:
     ) -> None:
         """The kernel steps through matrices laid out as `walked` are."""
         q, v, program = problem.q, problem.v, context.program
-        card, sparse = tiles.card_of(q.device), bool(context.band.diagonals)
+        card, sparse = context.card, bool(context.band.diagonals)
         owned = packed_rows or (problem.keys if role == "dkv" else problem.queries)
-        uses_tma = card.has_tma and not (sparse or packed_rows) and worth_describing(walked, owned)
+        uses_tma = card.has_tma and not (sparse or packed_rows) and owned > tiles.FEW
+        uses_tma = uses_tma and worth_describing(walked, division.pairs(problem, context.band))
         self.tiles = tiles.choose(card, role, problem, owned, sparse=sparse, uses_tma=uses_tma)
         self.plan = Plan(
             program,
@@ -146,48 +145,43 @@ class Walker:
         while other := _replacements.get((self.plan, *self._setting)):
             self.tiles, self.plan = other, replace(self.plan, **other._asdict())
         self.blocks = blocks_in(owned, self.plan.own)
-        self._views = Binder(View, context.batch)
-        self._reach = context.reach(self.plan.owns_keys)
-        self._describers = [describer(x, self.plan.step) for x in walked if uses_tma]
+        self._context, self._walked = context, walked
+        self._block_map = problem.operands[-1] if program.uses_block_map else None
 
-    def bind(self, kernel: Any, grid: tuple[int, ...], *fixed: object) -> "Walker":
-        """`kernel` takes views, the block map, the other arguments of a call, and two descriptors.
-
-        After those come the `fixed` ones, the reach and the plan.
-        """
-        self._launch = _planned(kernel, grid, self.plan, *fixed, self._reach)
-        return self
-
-    def follower(self, kernel: Any, grid: tuple[int, ...], *fixed: object) -> Launch:
-        """Another kernel over the same blocks, with no descriptors."""
-        return _planned(kernel, grid, replace(self.plan, uses_tma=False), *fixed)
-
-    def __call__(
+    def launch(
         self,
-        problem: Problem,
-        walked: tuple[Tensor, Tensor],
-        matrices: Sequence[Tensor | None],
-        *others: object,
+        kernel: Any,
+        grid: tuple[int, ...],
+        views: Sequence[View | None],
+        before: Sequence[object],
+        after: Sequence[object],
     ) -> None:
-        block_map = problem.operands[-1] if self.plan.program.uses_block_map else None
-        descriptors = [f(x) for f, x in zip(self._describers, walked, strict=False)] or (None, None)
+        """`kernel` takes views, the block map, `before`, the call, two descriptors, `after`, the
+        reach and the plan."""
+        context, plan = self._context, self.plan
+        descriptors = [described(x, plan.step) if plan.uses_tma else None for x in self._walked]
+        first = *views, *context.views(self._block_map), *before, context.call, *descriptors
         try:
-            self._launch(*self._views((*matrices, block_map)), *others, *descriptors)
+            self._launch(kernel, grid, *first, *after, context.reach(plan.owns_keys), plan)
         except (OutOfResources, MiscompiledError) as error:
             fits = isinstance(error, MiscompiledError)
             if (other := self.tiles.without_wgmma() if fits else self.tiles.smaller()) is None:
                 raise
-            _replacements[(self.plan, *self._setting)] = other
-            raise RefittedError from error
+            _replacements[(plan, *self._setting)] = other
+            raise RewriteError from error
+
+    def follow(self, kernel: Any, grid: tuple[int, ...], *arguments: object) -> None:
+        """Launch another kernel over the same blocks, with no descriptors."""
+        self._launch(kernel, grid, *arguments, replace(self.plan, uses_tma=False))
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object) -> None:
+        plan = self.plan
+        options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": plan.registers}
+        self._context.script.launch(kernel, grid, *arguments, **options)
 
 
 def allows_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def _planned(kernel: Any, grid: tuple[int, ...], plan: Plan, *fixed: object) -> Launch:
-    options = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": plan.registers}
-    return Launch(kernel, grid, *fixed, plan, **options)
 
 
 def _needs_wide_offsets(tensor: Tensor) -> bool:

@@ -28,7 +28,6 @@ if INTERPRETED:  # which cannot call libdevice
         tanh=_interpreted(np.tanh),
         log1p=_interpreted(np.log1p),
         pow=_interpreted(np.power),
-        fast_dividef=_interpreted(np.divide),
         fmod=_interpreted(np.fmod),
     )
 
@@ -42,6 +41,17 @@ def narrowed(x, dtype: tl.constexpr):
         return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(dtype)
+
+
+@triton.jit
+def rounded(x, dtype: tl.constexpr):
+    """`narrowed`, as float32. Converting a lone number would occupy the unit that computes exp."""
+    if not INTERPRETED and dtype == tl.bfloat16 and x.dtype == tl.float32:
+        upper_half: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+        bits = tl.inline_asm_elementwise(upper_half, "=r,f", [x], tl.int32, True, 1)
+        return bits.to(tl.float32, bitcast=True)
+    else:
+        return narrowed(x, dtype).to(tl.float32)
 
 
 @triton.jit
@@ -68,13 +78,23 @@ def sqrt(x):
 
 
 @triton.jit
+def _rough_reciprocal(x):
+    if INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
+        )
+
+
+@triton.jit
 def tanh(x):
     """Within 1e-6 of the result, in half of libdevice's instructions. The hardware's is 5e-4."""
     if x.dtype == tl.float32:
         s = x * x
         near = fma(x * s, fma(s, fma(s, -17 / 315, 2 / 15), -1 / 3), x)  # Taylor's series
         below = tl.exp2(x * 2.8853900817779268) + 1  # exp(2x) + 1
-        far = fma(libdevice.fast_dividef(tl.full((), 1, tl.float32), below), -2.0, 1.0)
+        far = fma(_rough_reciprocal(below), -2.0, 1.0)
         return tl.where(s < 0.0625, near, far)
     else:
         return libdevice.tanh(x)

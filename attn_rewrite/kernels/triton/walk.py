@@ -36,6 +36,18 @@ class Listing(NamedTuple):
 
 
 @triton.jit
+def scheduled(blocks, call):
+    """This program's matrix and block. A cohort's matrices all start a block before the next.
+
+    With the longest walks first, only short ones are then left when the card begins to empty.
+    """
+    first = tl.program_id(0) // (call.cohort * blocks) * call.cohort
+    members = tl.minimum(call.cohort, tl.num_programs(0) // blocks - first)
+    turn = tl.program_id(0) - first * blocks
+    return first + turn % members, turn // members
+
+
+@triton.jit
 def plan_walk(own, reach, block_map, at, call, P: tl.constexpr):
     """The walk of the program that owns block number `own`."""
     owned = call.keys if P.owns_keys else call.queries
