@@ -18,6 +18,7 @@ from attn_rewrite.graph.regions.pairs import Pairs
 from attn_rewrite.graph.regions.region import NEAR, region
 from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced, Site
 from attn_rewrite.graph.sizes import dominates, stored_for
+from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, walk
 
 Veto = Callable[[Replaced], RefusedError | None]
 _OF_THE_SPELLING = ("not-pointwise", "not-linear", "wrong-axis")  # which a region does not mind
@@ -92,7 +93,7 @@ class _Chooser:
 
     def choose(self, ways_out: list[Node]) -> None:
         for site in self.matches.sites:
-            if not dominates(stored_for(site, self.pairs.behind), site):
+            if not (_has_thresholds(site) or dominates(stored_for(site, self.pairs.behind), site)):
                 self._admit(site)
         fallbacks = {site.output: site for site in self.matches.sites}
         for alias in ways_out:
@@ -174,6 +175,24 @@ class _Chooser:
             self.chosen[site.output] = site
             self.errors.pop(site.output, None)
         return why is None
+
+
+def _has_thresholds(site: Site) -> bool:
+    """Whether scores are compared with a number for each row, as with the k-th largest of them.
+
+    A kernel rounds its products otherwise, and that very score could fall below itself.
+    """
+    return any(
+        x.op in ("lt", "le", "eq", "ne")
+        and x.depends_on_scores
+        and any(y.op == "load" and y.axes & {QUERY_AXIS, KEY_AXIS} for y in walk(*_plain_side(x)))
+        for term in site.terms
+        for x in walk(term.spec.score, term.spec.weight)
+    )
+
+
+def _plain_side(comparison: Expr) -> list[Expr]:
+    return [x for x in comparison.args if not x.depends_on_scores]
 
 
 def _has_own_kernel(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,7 +12,27 @@ from torch.fx import GraphModule
 def inductor(module: GraphModule, inputs: Sequence[Any], config: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
+    _keep_roundings_on_cpus()
     return compile_fx(module, inputs, config_patches=config)
+
+
+@cache
+def _keep_roundings_on_cpus() -> None:
+    """Torch 2.11's C++ backend undoes a cast to half precision despite `emulate_precision_casts`.
+
+    The mend lasts, as backward is compiled later. It acts only under that setting.
+    """
+    from torch._inductor import config
+    from torch._inductor.codegen import cpp
+
+    undo = cpp.CppKernel.cache_dtype_convert
+
+    def unless_emulating(*args: Any) -> None:
+        if not config.emulate_precision_casts:
+            undo(*args)
+
+    if torch.__version__ < "2.14":
+        cpp.CppKernel.cache_dtype_convert = unless_emulating  # type: ignore[method-assign,assignment]
 
 
 def aot_eager(module: GraphModule, inputs: Sequence[Any]) -> Any:

@@ -250,3 +250,12 @@ def test_a_failed_site_takes_those_that_share_its_weights_with_it(monkeypatch):
     with pytest.warns(UserWarning):
         compiled.matches_eager(*qkv(batch=(1,)))
     assert [site.code for site in compiled.sites] == [None, "weights-escape", "mismatch"]
+
+
+def test_a_threshold_taken_from_the_scores_meets_those_same_scores():
+    def attention(q, k, v):
+        scores = q @ k.mT / 7
+        return scores.masked_fill(scores < scores.topk(2).values[..., -1:], -1e9).softmax(-1) @ v
+
+    compiled = Compiled(attention, strict=True).matches_eager(*qkv(64, width=40))
+    assert [site.kernel for site in compiled.sites] == ["chunked"]

@@ -85,9 +85,8 @@ def _forward(script: Script, facts: _Facts, *tensors: Tensor) -> Sequence[Tensor
     parts = script.empty(blank(programs, splits, state)) if splits > 1 else None
     walker.launch(attend, (programs, splits), views, (statistics, parts), (sharing,))
     if splits > 1:
-        walker.follow(
-            combine, (programs,), *views, statistics, parts, context.call, splits, sharing
-        )
+        others = statistics, parts, context.call, splits, sharing
+        walker.follow(combine, (programs,), *views, *others)
     return out, statistics
 
 
@@ -125,10 +124,8 @@ def _backward(
     if context.program.summed_tables:
         context.tabulate(buffers)
     walker = Walker(context, problem, "dkv", (q, grad_out))
-    grid, views = (
-        (math.prod(sharing.groups) * walker.blocks,),
-        context.views(q, k, v, grad_out, dk, dv),
-    )
+    views = context.views(q, k, v, grad_out, dk, dv)
+    grid = (math.prod(sharing.groups) * walker.blocks,)
     walker.launch(key_gradients, grid, views, (terms, starved), (pitch, sharing))
     return dq, dk, dv, dsink, *sums
 

@@ -51,13 +51,12 @@ class Script:
         return self._enter(like)
 
     def empty(self, like: Tensor) -> Tensor:
-        layout = {"dtype": like.dtype, "device": self.device}
-        return self.made(partial(torch.empty_strided, like.shape, like.stride(), **layout), like)
+        make = partial(torch.empty_strided, dtype=like.dtype, device=self.device)
+        return self.made(partial(make, tuple(like.shape), like.stride()), like)
 
     def zeros(self, like: Tensor) -> Tensor:
-        return self.made(
-            partial(torch.zeros, like.shape, dtype=like.dtype, device=self.device), like
-        )
+        make = partial(torch.zeros, like.shape, dtype=like.dtype, device=self.device)
+        return self.made(make, like)
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: Any

@@ -1,4 +1,4 @@
-"""The memory that an attention op takes and gives back before it returns.
+"""The memory that an op takes and gives back before it returns.
 
 A fake tensor shows only an op's results, so each kernel says what else it takes.
 """
@@ -20,6 +20,8 @@ def workspace(func: Any, args: Sequence[Any], target: str) -> int:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in operators.NATIVE_ATTENTION:
         return _native(args, target, whole_layer=name == operators.NATIVE_ATTENTION[1])
+    if name == "_softmax_backward_data" and target == "cuda":
+        return size_of(args[0])  # it stores the gradient times the weights
     if getattr(func, "namespace", "") != "attn_rewrite":
         return 0
     if name.startswith("chunked"):
