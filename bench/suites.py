@@ -125,7 +125,9 @@ def logsparse(preset: str) -> Iterator[Row]:
     for train, length in product((False, True), lengths):
         peers = "sdpa", "causal sdpa", "function", "ours", *["inductor"] * (not train)
         only = peers if preset == "cpu" else ()
-        yield _attention("logsparse", length, train, _dtype(preset), heads=4, peers=only)
+        only = ("flex", "causal cudnn", "function", "ours") if preset == "gpu" else only
+        heads = 16 if preset == "gpu" else 4
+        yield _attention("logsparse", length, train, _dtype(preset), heads=heads, peers=only)
 
 
 def article(preset: str) -> Iterator[Row]:
@@ -165,9 +167,10 @@ def without_dynamo(preset: str) -> Iterator[Row]:
 
 
 def _models(preset: str, length: int, train: bool, kinds: list[str]) -> Iterator[Row]:
-    layers = {"tiny": 1, "cpu": 2, "gpu": 6}[preset]
+    layers = 1 if preset == "tiny" else 2
     for kind in kinds:
-        batch = 1 if preset == "cpu" and length > 1024 else 2
+        batch = 8192 // length if preset == "gpu" and length >= 512 else 2
+        batch = 1 if preset == "cpu" and length > 1024 else batch
         build = partial(models.transformer, kind, layers, batch, length)
         yield Row(kind, length, train, _dtype(preset), f"batch {batch}, {layers} layers", build)
 

@@ -74,8 +74,7 @@ def test_it_runs_in_blocks_at_any_length(function, monkeypatch):
     compiled = Compiled(function, dynamic=True, strict=True)
     for n in (N, N + 13):
         compiled.matches_eager(*qkv(n))
-    kernels = ["chunked", *["cpu"] * (function is top_keys)]  # its threshold, then a plain mask
-    assert [(site.kernel, site.verified) for site in compiled.sites] == [(x, True) for x in kernels]
+    assert [(site.kernel, site.verified) for site in compiled.sites] == [("chunked", True)]
     args = qkv(512)
     ours, eager = (
         measure(lambda f=f: f(*args).sum().backward(), args[0].device)[0]
