@@ -7,6 +7,7 @@ use can lose its gradient, not even a custom function's, which no other hook see
 import copy
 import threading
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls, memory: Memory, step: Step | None = None) -> "Deferred":
+        _mind_torchscript()
         form = (step or memory.step).form
         self = dispatch.wrapper(cls, form.shape, form.strides, form.dtype, form.device)
         self.memory = memory
@@ -84,6 +86,14 @@ class Deferred(Tensor):
 
 
 dynamo.never_compile(Deferred.__torch_function__, Deferred.__torch_dispatch__)
+
+
+@cache
+def _mind_torchscript() -> None:
+    def plain(x: Deferred) -> Tensor:
+        return x.__torch_function__(Tensor.view_as, (type(x),), (x, x))
+
+    dispatch.before_torchscript(Deferred, plain)
 
 
 def _contents(x: Deferred) -> Tensor:

@@ -53,10 +53,10 @@ def survey(problem: Problem) -> Pattern:
     if everything is TRUE or not queries * keys:
         return Pattern()
     stripes = [range(queries)[n : n + STRIPE_ROWS] for n in range(0, queries, STRIPE_ROWS)]
-    picks = torch.linspace(0, len(stripes) - 1, min(STRIPES, len(stripes))).round().int().tolist()
-    seen, possible = torch.zeros(2, queries + keys - 1)  # by age, the oldest first
+    picks = torch.linspace(0, len(stripes) - 1, min(STRIPES, len(stripes)), device="cpu")
+    seen, possible = torch.zeros(2, queries + keys - 1, device="cpu")  # by age, the oldest first
     occupied, empty_rows = 0, False
-    for rows in (stripes[n] for n in picks):
+    for rows in (stripes[n] for n in picks.round().int().tolist()):
         values = Evaluator.over(problem, rows, range(keys))
         empty_rows |= not values(everything).any(-1).all()
         visible = values(shape)
@@ -67,7 +67,7 @@ def survey(problem: Problem) -> Pattern:
             seen[queries - 1 - row :][:keys] += flags
             possible[queries - 1 - row :][:keys] += 1
 
-    ages = torch.arange(queries - 1, -keys, -1)
+    ages = torch.arange(queries - 1, -keys, -1, device="cpu")
     used, regular = ages[seen > 0], ages[2 * seen > possible].flip(0).int()
     density = float(seen.sum() / possible.sum())
     if not len(used) or shape is TRUE:

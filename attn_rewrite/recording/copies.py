@@ -1,12 +1,13 @@
 """A recording owns what it will read, so that no later write can reach it, however it is made."""
 
+import math
 import weakref
 from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from attn_rewrite.deferred.recipe import Form
+from attn_rewrite.deferred.recipe import Form, Step
 from attn_rewrite.graph.nodes import LONG
 from attn_rewrite.internals import operators
 from attn_rewrite.kernels.keeping import snapshot
@@ -25,7 +26,25 @@ def owned(x: Tensor) -> Tensor:
     key = Form.of(x), learns and (id(x), operators.version(x))
     copy = _shared.get(key)
     stale = copy is None or (learns and copy.source() is not x)  # type: ignore[attr-defined]
-    if copy is None or stale or not torch.equal(distinct(copy), distinct(x)):
+    if copy is None or stale or not _equal(distinct(copy), distinct(x)):
         copy = _shared[key] = snapshot(x)
         copy.source = weakref.ref(x)  # type: ignore[attr-defined]
     return copy
+
+
+def as_positions(x: Tensor) -> Step | None:
+    """A step that makes `x`, if it counts 0, 1, 2... The pass then knows a distance for one."""
+    counts = type(x) is Tensor and x.dtype in (torch.int32, torch.int64) and x.is_contiguous()
+    if not (counts and x.dim() and 1 < x.numel() == max(x.shape)):
+        return None
+    arguments = tuple(x.shape), x.dtype, x.device
+    return Step(Form.of(x), _positions, arguments) if _equal(x, _positions(*arguments)) else None
+
+
+def _positions(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.arange(math.prod(shape), dtype=dtype, device=device).view(shape)
+
+
+def _equal(a: Tensor, b: Tensor) -> bool:
+    """False while a CUDA graph is being captured, as its replays may hold other values."""
+    return not (a.is_cuda and torch.cuda.is_current_stream_capturing()) and torch.equal(a, b)

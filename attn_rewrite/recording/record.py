@@ -17,7 +17,7 @@ from attn_rewrite.internals.ambient import Modes, is_transformed
 from attn_rewrite.kernels.dropout import draw_seed, seeded_dropout
 from attn_rewrite.recording.births import FACTORIES, PRODUCTS
 from attn_rewrite.recording.calls import Item, View, Write, origin
-from attn_rewrite.recording.copies import owned
+from attn_rewrite.recording.copies import as_positions, owned
 from attn_rewrite.recording.outcomes import Outcome, Result, outcome
 from attn_rewrite.recording.templates import UnsupportedError, taken_apart
 from attn_rewrite.recording.tensor import Recorded, Recording, Source, named
@@ -25,6 +25,7 @@ from attn_rewrite.recording.tensor import Recorded, Recording, Source, named
 LONGEST = 256  # steps in a recording
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SHAPED_AS = {getattr(Tensor, f"{x}_as"): getattr(Tensor, x) for x in ("expand", "view", "reshape")}
+_DIFFERENCES = {torch.sub, Tensor.sub, Tensor.__sub__}
 _MAKERS = {getattr(Tensor, f"new_{x}") for x in ("zeros", "ones", "full", "empty", "tensor")}
 
 
@@ -182,6 +183,8 @@ class _Call(NamedTuple):
             if any(x is y for y in self.recorded) and isinstance(x, Recorded):
                 steps.append(x.step)
                 leaves |= x.memory.leaves
+            elif self.func in _DIFFERENCES and (step := as_positions(x)):
+                steps.append(step)
             else:
                 x = owned(x) if copies or n > 2 or isinstance(x, Deferred) else x
                 steps.append(Step(Form.of(x)))

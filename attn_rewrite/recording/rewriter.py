@@ -66,7 +66,9 @@ class _Recording:
         for n in varying:
             is_size = isinstance(numbers[n], int)
             numbers[n] = (
-                symbols.new(numbers[n]) if is_size else torch.empty((), dtype=torch.float64)
+                symbols.new(numbers[n])
+                if is_size
+                else torch.empty((), dtype=torch.float64, device="cpu")
             )
         sizes = iter(numbers)
         tensors = [_fake(x, [next(sizes) for _ in x.shape]) for x in self.tensors]

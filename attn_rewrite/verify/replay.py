@@ -250,10 +250,14 @@ def _before_reshape(window: Window, new: list[int], old: list[int]) -> tuple[Win
 
 
 def _in_float64(node: Node, args: dict[str, Any]) -> dict[str, Any]:
-    """Products start float64, and whatever takes one in stays there."""
+    """Products start float64, and whatever takes one in stays there.
+
+    So does a learned table, whose gradient is a long sum.
+    """
     tensors = [x for x in trees.tree_leaves(args) if isinstance(x, Tensor)]
     is_product = name(node) in PRODUCTS or name(node) in ("cdist", "exp", "softmax")
-    if not (is_product or any(x.dtype == torch.float64 for x in tensors)):
+    is_learned = name(node) in LOOKUPS and tensors[0].requires_grad
+    if not (is_product or is_learned or any(x.dtype == torch.float64 for x in tensors)):
         return args
 
     def wide(x: Any) -> Any:

@@ -141,3 +141,20 @@ def test_a_graph_break_after_the_second_product(way):
 
     fast = way(layers).matches_eager(*inputs(True))
     assert fast.sites[0].verified
+
+
+@torch.jit.ignore
+def has_an_address(x: torch.Tensor) -> bool:
+    return not isinstance(x, Deferred)
+
+
+def scripted(x):
+    assert has_an_address(x)  # which TorchScript's fused kernels take
+    return x.square().sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_given_plain_tensors(way):
+    args, function = inputs(True), torch.jit.script(scripted)
+    got, want = (function(f(*args)[1]) for f in (way(attend, strict=True), attend))
+    assert_close(*(torch.autograd.grad(x, args[0]) for x in (got, want)))

@@ -349,3 +349,14 @@ def test_the_backend_warns_once_when_it_runs_out_of_recompiles():
 def test_only_a_model_can_be_fused():
     with pytest.raises(TypeError, match="a module or a function"):
         attn_rewrite.fuse(Block)
+
+
+def test_positions_that_count_are_known_as_distances(monkeypatch):
+    def attention(q, k, v, position):
+        return (q @ k.mT - (position[:, None] - position).abs() / 9).softmax(-1) @ v
+
+    specs, fused = [], Fused(attention, strict=True)
+    monkeypatch.setattr("attn_rewrite.kernels.ops.check_bounds", lambda p: specs.append(p.spec))
+    for position in torch.arange(N), torch.arange(N).flip(0) % 7:
+        fused.matches_eager(*qkv(N), position)
+    assert ["age" in spec.score.ops for spec in dict.fromkeys(specs)] == [True, False]

@@ -81,3 +81,15 @@ def test_long_half_precision(name, width, monkeypatch):
 def test_more_heads_than_a_grid_axis_holds():
     case = replace(CASES["causal"], batch=(300, 256), queries=9, keys=9)
     check("triton", case.problem("cuda"), references=[reference.eager])
+
+
+@pytest.mark.parametrize("kernel", ["cpu", "triton"])
+def test_a_tables_gradient_is_not_the_rounding_of_the_output(kernel, triton_device):
+    """A softmax ignores a constant, so the gradients of a table that covers every key sum to 0."""
+    case = replace(CASES["t5_buckets"], dtype=torch.bfloat16)
+    problem = case.problem("cpu" if kernel == "cpu" else triton_device)
+    if why := KERNELS[kernel].obstacle(problem):
+        pytest.skip(why)
+    problem = replace(problem, v=problem.v + 30)
+    found = run(kernel, problem, problem.new_output().normal_(), case.wanted)[0]
+    assert found.sum(0).abs().max() < 0.1 * found.abs().max()

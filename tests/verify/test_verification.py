@@ -160,3 +160,15 @@ def test_an_error_up_to_twice_the_originals_is_accepted(ours, accepted):
 def test_nan_must_be_in_the_same_places(values):
     got, want = ({"output": torch.tensor([x, 1.0])} for x in values)
     assert not compare(got, want, 1e-5, lambda: want)[0]
+
+
+def test_a_half_precision_table_is_judged_by_an_exact_sum():
+    """Eager sums this gradient in bfloat16, and is the one that errs."""
+
+    def attention(q, k, v, table):
+        bias = torch.nn.functional.embedding(ages(600).clamp(-2, 2) + 2, table).permute(2, 0, 1)
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    compiled = Compiled(attention)
+    compiled(*qkv(600, batch=(2,), dtype=torch.bfloat16), leaf(5, 2, dtype=torch.bfloat16))
+    assert [site.verified for site in compiled.sites] == [True]

@@ -18,6 +18,7 @@ from attn_rewrite.kernels.cpu.program import program_of
 from attn_rewrite.kernels.cpu.scratch import LINE
 from attn_rewrite.kernels.cpu.task import padded
 from attn_rewrite.kernels.problem import Gradients, Problem, Result, like_on, size_of, summed
+from attn_rewrite.kernels.schedule.derived import derivatives
 from attn_rewrite.kernels.schedule.evaluate import Evaluator
 from attn_rewrite.kernels.schedule.tables import Table
 from attn_rewrite.spec.expr import AGE
@@ -26,9 +27,11 @@ from attn_rewrite.spec.visibility import STARVED
 Tensors = dict[str, Tensor]
 
 
-def forward(problem: Problem, may_split: bool = True) -> tuple[Tensor, Tensor]:
+def forward(
+    problem: Problem, may_split: bool = True, unrounded: bool = False
+) -> tuple[Tensor, Tensor]:
     plan = plan_for(problem, None, may_split)
-    tensors = _for_forward(problem, plan)
+    tensors = _for_forward(problem, plan, unrounded)
     _run(plan, tensors)
     out, statistics = tensors["out"], tensors["statistics"]
     if (splits := plan.division.splits) == 1:
@@ -38,7 +41,7 @@ def forward(problem: Problem, may_split: bool = True) -> tuple[Tensor, Tensor]:
     shares = (maxima - maximum).exp_().mul_(totals)
     total = shares.sum(0)
     if not maximum.where(total > 0, -math.inf).min() > STARVED:  # a row is starved, empty or NaN
-        return forward(problem, may_split=False)
+        return forward(problem, False, unrounded)
     merged = _every_part(out, splits).mul_(shares.div_(total).unsqueeze(-1)).sum(0)
     return merged, torch.stack([maximum, total])
 
@@ -47,6 +50,8 @@ def backward(
     problem: Problem, out: Tensor, statistics: Tensor, grad_out: Tensor, wanted: Sequence[int]
 ) -> Gradients:
     plan = plan_for(problem, tuple(wanted))
+    if _needs_unrounded(problem, wanted):
+        out = forward(problem, unrounded=True)[0]
     tensors, program = _for_backward(problem, plan, out, statistics, grad_out), plan.program
     _run(plan, tensors)
     copies = len(problem.batch) + 1
@@ -78,6 +83,7 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
             tensors, results = _for_forward(problem, plan), [out, statistics]
         else:
             given += [out, statistics, grad_out := like_on(grad_out, "meta")]
+            out = out.float() if _needs_unrounded(problem, wanted) else out
             tensors = _for_backward(problem, plan, out, statistics, grad_out)
             results = [problem.q, problem.k, problem.v, *(problem.operands[n] for n in wanted)]
     made = [x for x in tensors.values() if not any(x is y for y in given)]
@@ -93,6 +99,10 @@ def plan_for(problem: Problem, wanted: tuple[int, ...] | None, may_split: bool =
     return plan_of(program, extent, wanted is not None, may_split)
 
 
+def _needs_unrounded(problem: Problem, wanted: Sequence[int]) -> bool:
+    return problem.v.itemsize == 2 and derivatives(problem.spec, tuple(wanted)).sums_rows
+
+
 def _inputs(problem: Problem, plan: Plan) -> Tensors:
     program = plan.program
     tensors = {"q": _rows(problem.q), "k": _rows(problem.k), "v": _rows(problem.v), **plan.masks}
@@ -106,8 +116,8 @@ def _inputs(problem: Problem, plan: Plan) -> Tensors:
     return tensors
 
 
-def _for_forward(problem: Problem, plan: Plan) -> Tensors:
-    if (splits := plan.division.splits) == 1:
+def _for_forward(problem: Problem, plan: Plan, unrounded: bool = False) -> Tensors:
+    if (splits := plan.division.splits) == 1 and not unrounded:
         out, statistics = problem.new_output(), problem.new_statistics()
     else:
         rows = problem.q.shape[:-1]

@@ -9,7 +9,7 @@ import torch
 from attn_rewrite.spec.algebra import all_of, assuming, call, cast, const
 from attn_rewrite.spec.attention import Attention, scale_of
 from attn_rewrite.spec.derivative import gradients
-from attn_rewrite.spec.expr import TRUE, Expr, walk
+from attn_rewrite.spec.expr import KEY, TRUE, Expr, walk
 from attn_rewrite.spec.visibility import HIDDEN, at_most
 
 
@@ -40,6 +40,14 @@ class Derivatives(NamedTuple):
     weight: Expr  # in the softmax's result
     score_loads: dict[Expr, Expr]  # in each load of a wanted operand
     weight_loads: dict[Expr, Expr]
+
+    @property
+    def sums_rows(self) -> bool:
+        """Whether an entry of an operand may collect the gradients of many keys in one row.
+
+        A row's gradients cancel, and what is left must not be the rounding of the output.
+        """
+        return any(KEY not in x.args for x in self.score_loads)
 
 
 @lru_cache(1024)

@@ -5,7 +5,8 @@
     dw = dout @ v.T             dp = weight'(dw)           dv = w.T @ dout
     ds = p * (dp - delta)       draw = score'(ds)          dq = draw @ k, dk = draw.T @ q
 
-`delta` is each row's sum of p * dp. As `weight` is linear, that equals its sum of out * dout.
+`delta` is each row's sum of p * dp. As `weight` is linear, that equals its sum of out * dout,
+but for the rounding of `out`. Where that would show, a first walk corrects it.
 `query_gradients` runs first, and leaves each row's terms for `key_gradients`, as
 [batch, 4, pitch].
 """
@@ -31,7 +32,7 @@ from attn_rewrite.kernels.triton.blocks import (
     write,
 )
 from attn_rewrite.kernels.triton.forward import STARVED, owned_queries
-from attn_rewrite.kernels.triton.pointwise import fma
+from attn_rewrite.kernels.triton.pointwise import exp2, fma
 from attn_rewrite.kernels.triton.walk import (
     diagonal,
     edge_block,
@@ -76,11 +77,9 @@ def query_gradients(
     log_share = tl.where(total == 0, empty, -tl.log2(total))
     delta = tl.sum(out.to(tl.float32) * as_factor(dout, P).to(tl.float32), 1)
     terms = RowTerms(shift, log_share, fma(shift, -LOG2E, log_share), delta)
-    for n in tl.static_range(4):
-        tl.store(saved_terms + (4 * flat.to(tl.int64) + n) * pitch + query, terms[n], query < pitch)
+    sunk = tl.full((P.own,), 0, tl.float32)  # the sink's share
     if sink is not None:
-        share = tl.exp2((read_column(sink, at, query, valid) - shift) * LOG2E + log_share)
-        tl.store(dsink + row, -share * delta, valid)
+        sunk = exp2((read_column(sink, at, query, valid) - shift) * LOG2E + log_share)
 
     extra = 0  # starved rows reach every key, and so does a row of NaN, as in eager
     if P.program.skips:
@@ -90,19 +89,21 @@ def query_gradients(
         tl.atomic_max(starved_rows + 2 * flat + 1, start + P.own, starved, sem="relaxed")
 
     walk = plan_walk(own, reach, block_map, at, call, P)
+    course = (start, walk, extra, reach)
+    if P.program.sums_rows:
+        mine = (q, dout, _as_columns(terms), query[:, None])
+        excess = _dq_walk(tl.full((P.own, 1), 0, tl.float32), mine, k, v, course, None, at, call, P)
+        excess = tl.reshape(excess, (P.own,)) - sunk * delta
+        delta += tl.where(tl.abs(excess) < float("inf"), excess, 0.0)
+        terms = RowTerms(shift, log_share, terms.log_both, delta)
+    for n in tl.static_range(4):
+        tl.store(saved_terms + (4 * flat.to(tl.int64) + n) * pitch + query, terms[n], query < pitch)
+    if sink is not None:
+        tl.store(dsink + row, -sunk * delta, valid)
+
     mine = (q, dout, _as_columns(terms), query[:, None])
     acc = tl.full((P.own, P.padded_width), 0, tl.float32)
-    if P.sparse:
-        for n in range(tl.where(extra == 0, reach.diagonal_count, 0)):
-            acc = _dq_diagonal(
-                acc, mine, k, v, start, diagonal(reach, n), walk, buffers, at, call, P
-            )
-    if P.has_full_blocks:
-        for n in range(walk.fulls):
-            acc = _dq_block(acc, mine, k, v, full_block(walk, n, P), buffers, at, call, True, P)
-    for n in range(walk.edges + extra):
-        block = _edge_or_extra(walk, n, 0, call.keys, P)
-        acc = _dq_block(acc, mine, k, v, block, buffers, at, call, False, P)
+    acc = _dq_walk(acc, mine, k, v, course, buffers, at, call, P)
     write(select(dq, at), start, tl.arange(0, P.own), valid, acc * P.program.factor, P.width, P)
 
 
@@ -157,6 +158,23 @@ def key_gradients(
 
 
 @triton.jit
+def _dq_walk(acc, mine, k, v, course, buffers, at, call, P: tl.constexpr):
+    """Adds dQ to `acc`, or if that is one column, each row's sum of ds."""
+    start, walk, extra, reach = course
+    if P.sparse:
+        for n in range(tl.where(extra == 0, reach.diagonal_count, 0)):
+            offset = diagonal(reach, n)
+            acc = _dq_diagonal(acc, mine, k, v, start, offset, walk, buffers, at, call, P)
+    if P.has_full_blocks:
+        for n in range(walk.fulls):
+            acc = _dq_block(acc, mine, k, v, full_block(walk, n, P), buffers, at, call, True, P)
+    for n in range(walk.edges + extra):
+        block = _edge_or_extra(walk, n, 0, call.keys, P)
+        acc = _dq_block(acc, mine, k, v, block, buffers, at, call, False, P)
+    return acc
+
+
+@triton.jit
 def _edge_or_extra(walk, n, first_extra, length, P: tl.constexpr):
     """The edge blocks, then those that starved rows add.
 
@@ -189,30 +207,30 @@ def _load_terms(saved_terms, pitch, query, valid):
 
 @triton.jit
 def _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P: tl.constexpr):
-    """`w` and `draw` for a tile of any orientation. `valid` is None in a full block.
+    """`w`, `ds` and `draw` for a tile of any orientation. `valid` is None in a full block.
 
     With `buffers`, it also adds the operands' gradients to them.
     """
     if valid is None and P.folds_scale:
-        p = tl.exp2(fma(raw, LOG2E * P.program.scale, terms.log_both))
+        p = exp2(fma(raw, LOG2E * P.program.scale, terms.log_both))
     else:
         if valid is None:
             score = P.program.interior(raw, query, key, at, call)
         else:
             score = P.program.score(raw, query, key, at, call)
-        p = tl.exp2(fma(score - terms.shift, LOG2E, terms.log_share))
+        p = exp2(fma(score - terms.shift, LOG2E, terms.log_share))
     w = P.program.weight(p, query, key, at, call)
     ds = p * (P.program.weight_gradient(p, dw, query, key, at, call) - terms.delta)
     if valid is None:
         draw = P.program.interior_gradient(raw, ds, query, key, at, call)
     else:
         draw = P.program.score_gradient(raw, ds, query, key, at, call)
-        w, draw = tl.where(valid, w, 0.0), tl.where(valid, draw, 0.0)
+        w, ds, draw = tl.where(valid, w, 0.0), tl.where(valid, ds, 0.0), tl.where(valid, draw, 0.0)
     if buffers is not None and P.program.scatters:
         counted = (query < call.queries) & (key < call.keys if valid is None else valid)
         P.program.score_scatter(raw, ds, counted, buffers, query, key, at, call)
         P.program.weight_scatter(p, dw, counted, buffers, query, key, at, call)
-    return w, draw
+    return w, ds, draw
 
 
 @triton.jit
@@ -224,8 +242,8 @@ def _dq_block(acc, mine, k, v, block, buffers, at, call, FULL: tl.constexpr, P: 
     v = read_step(v, start, call.keys, FULL, True, P)
     raw, dw = dot(q, tl.trans(k), None, P), dot(dout, tl.trans(v), None, P)  # [queries, keys]
     valid = None if FULL else key < call.keys
-    _, draw = _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P)
-    return dot(draw, k, acc, P)
+    _, ds, draw = _pairs(raw, dw, terms, query, key, valid, buffers, at, call, P)
+    return acc + tl.sum(ds, 1, keep_dims=True) if acc.shape[1] == 1 else dot(draw, k, acc, P)
 
 
 @triton.jit
@@ -240,7 +258,7 @@ def _dkv_block(acc, mine, theirs, block, at, call, FULL: tl.constexpr, P: tl.con
     raw, dw = dot(k, tl.trans(q), None, P), dot(v, tl.trans(dout), None, P)
     valid = None if FULL else query < call.queries
     terms = _load_terms(saved_terms, pitch, query, None if FULL else query < pitch)
-    w, draw = _pairs(raw, dw, terms, query, key, valid, None, at, call, P)
+    w, _, draw = _pairs(raw, dw, terms, query, key, valid, None, at, call, P)
     return dot(draw, q, acc[0], P), dot(w, dout, acc[1], P)
 
 
@@ -252,8 +270,10 @@ def _dq_diagonal(acc, mine, k, v, start, offset, walk, buffers, at, call, P: tl.
         valid = off_the_walk(walk, key, call.keys, P)
         keys = read_own(k, start + offset, valid, False, P)
         raw, dw = row_dots(q, keys), row_dots(dout, read_own(v, start + offset, valid, True, P))
-        _, draw = _pairs(raw, dw, terms, query, key[:, None], valid[:, None], buffers, at, call, P)
-        acc = fma(keys.to(tl.float32), draw, acc)
+        _, ds, draw = _pairs(
+            raw, dw, terms, query, key[:, None], valid[:, None], buffers, at, call, P
+        )
+        acc = acc + ds if acc.shape[1] == 1 else fma(keys.to(tl.float32), draw, acc)
     return acc
 
 
@@ -269,7 +289,7 @@ def _dkv_diagonal(acc, mine, theirs, start, offset, walk, extras, at, call, P: t
         dout = read_own(theirs[1], start + offset, valid, True, P)
         terms = _load_terms(theirs[2], theirs[3], query[:, None], valid[:, None])
         raw, dw = row_dots(k, q), row_dots(v, dout)
-        w, draw = _pairs(raw, dw, terms, query[:, None], key, valid[:, None], None, at, call, P)
+        w, _, draw = _pairs(raw, dw, terms, query[:, None], key, valid[:, None], None, at, call, P)
         dk = fma(q.to(tl.float32), draw, dk)
         dv = fma(dout.to(tl.float32), w, dv)
     return dk, dv

@@ -178,7 +178,9 @@ class _Body(Renderer[str]):
         buffer = f"buffers[{self.module.wanted.index(load.number)}]"
         offset = " + ".join(self._offsets(buffer, load.args)) or "tl.full((), 0, tl.int32)"
         valid = _mask(["valid", *self._bounds(buffer, load.args)])
-        self.lines.append(f"accumulate({buffer}.pointer, {offset}, {gradient}, {valid})")
+        by_pair = any({QUERY_AXIS, KEY_AXIS} <= x.axes for x in load.args)
+        function = "accumulate_by_index" if by_pair and not self.filling else "accumulate"
+        self.lines.append(f"{function}({buffer}.pointer, {offset}, {gradient}, {valid})")
 
     def row(self, operand: str, table: Table) -> str:
         """Where a table's entries for this batch position start."""

@@ -25,7 +25,7 @@ from attn_rewrite.kernels.triton.blocks import (
     unravel,
     write,
 )
-from attn_rewrite.kernels.triton.pointwise import fma
+from attn_rewrite.kernels.triton.pointwise import exp2, fma
 from attn_rewrite.kernels.triton.walk import (
     diagonal,
     edge_block,
@@ -93,7 +93,7 @@ def combine(q, k, v, sink, out, statistics, parts, call, splits, sharing, P: tl.
         part_acc, part_maximum, part_total = _part(parts, split, splits, P)
         top = tl.load(part_maximum)
         maximum, shift, decay = _raised(maximum, top)
-        share = tl.exp2((top - shift) * LOG2E)
+        share = exp2((top - shift) * LOG2E)
         acc = fma(tl.load(part_acc), share[:, None], acc * decay[:, None])
         total = fma(tl.load(part_total), share, total * decay)
     q = read(select(q, rows.at), rows.start, rows.offset, rows.valid, False, P)
@@ -148,7 +148,7 @@ def _raised(maximum, top):
     """The new maximum, what to subtract from scores, and the factor for what was summed before."""
     new = tl.maximum(maximum, top)
     shift = tl.where(new == float("-inf"), 0.0, new)  # -inf - -inf would be NaN
-    return new, shift, tl.exp2((maximum - shift) * LOG2E)
+    return new, shift, exp2((maximum - shift) * LOG2E)
 
 
 @triton.jit
@@ -159,7 +159,7 @@ def _add_block(state, q, k, v, rows, block, call, FULL: tl.constexpr, P: tl.cons
     raw = dot(q, tl.trans(read_step(k, start, call.keys, FULL, False, P)), None, P)
     if FULL and P.folds_scale:  # max(c * raw) = c * max(raw), as c > 0
         maximum, shift, decay = _raised(maximum, tl.max(raw, 1) * P.program.scale)
-        p = tl.exp2(fma(raw, LOG2E * P.program.scale, (shift * -LOG2E)[:, None]))
+        p = exp2(fma(raw, LOG2E * P.program.scale, (shift * -LOG2E)[:, None]))
     else:
         if FULL:
             score = P.program.interior(raw, query, key, at, call)
@@ -167,7 +167,7 @@ def _add_block(state, q, k, v, rows, block, call, FULL: tl.constexpr, P: tl.cons
             score = P.program.score(raw, query, key, at, call)
             score = tl.where(key < call.keys, score, float("-inf"))
         maximum, shift, decay = _raised(maximum, tl.max(score, 1))
-        p = tl.exp2((score - shift[:, None]) * LOG2E)
+        p = exp2((score - shift[:, None]) * LOG2E)
     total = fma(total, decay, tl.sum(p, 1))
     if P.program.weighted:  # it is linear, so it may come before the division by the total
         p = P.program.weight(p, query, key, at, call)
@@ -189,7 +189,7 @@ def _add_diagonal(state, q, k, v, rows, offset, walk, call, P: tl.constexpr):
         score = P.program.score(raw, query[:, None], key[:, None], at, call)
         score = tl.where(valid, tl.reshape(score, (P.own,)), float("-inf"))
         maximum, shift, decay = _raised(maximum, score)
-        p = tl.exp2((score - shift) * LOG2E)
+        p = exp2((score - shift) * LOG2E)
         total = total * decay + p
         weight = P.program.weight(p[:, None], query[:, None], key[:, None], at, call)
         values = read(v, start, rows.offset, valid, True, P).to(tl.float32)
@@ -214,7 +214,7 @@ def _conclude(state, q, k, v, sink, out, statistics, rows, call, P: tl.constexpr
     if sink is not None:
         maximum, shift, decay = _raised(maximum, logit)
         acc *= decay[:, None]
-        total = total * decay + tl.exp2((logit - shift) * LOG2E)
+        total = total * decay + exp2((logit - shift) * LOG2E)
     # A row of -inf has a total of 0, and 0 * (1 / 0) is the NaN that eager gives.
     divisor = tl.where(total == 0, 1.0, total) if P.program.empty_rows_zero else total
     acc *= (1 / divisor)[:, None]

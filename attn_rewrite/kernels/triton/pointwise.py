@@ -78,13 +78,19 @@ def sqrt(x):
 
 
 @triton.jit
-def _rough_reciprocal(x):
-    if INTERPRETED:
-        return 1 / x
-    else:
-        return tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], x.dtype, True, 1
-        )
+def exp2(x):
+    """In one instruction, which flushes results below 1e-38 to zero."""
+    return tl.exp2(x) if INTERPRETED else _instruction("ex2.approx.ftz.f32 $0, $1;", x)
+
+
+@triton.jit
+def _reciprocal(x):
+    return 1 / x if INTERPRETED else _instruction("rcp.approx.ftz.f32 $0, $1;", x)
+
+
+@triton.jit
+def _instruction(text: tl.constexpr, x):
+    return tl.inline_asm_elementwise(text, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
@@ -93,8 +99,8 @@ def tanh(x):
     if x.dtype == tl.float32:
         s = x * x
         near = fma(x * s, fma(s, fma(s, -17 / 315, 2 / 15), -1 / 3), x)  # Taylor's series
-        below = tl.exp2(x * 2.8853900817779268) + 1  # exp(2x) + 1
-        far = fma(_rough_reciprocal(below), -2.0, 1.0)
+        below = exp2(x * 2.8853900817779268) + 1  # exp(2x) + 1
+        far = fma(_reciprocal(below), -2.0, 1.0)
         return tl.where(s < 0.0625, near, far)
     else:
         return libdevice.tanh(x)

@@ -49,7 +49,7 @@ class Program:
         module.define("pair_visible", [], facts.visible)
         if wanted is not None:
             d = derivatives(spec, wanted)
-            self.factor = d.factor
+            self.factor, self.sums_rows = d.factor, d.sums_rows
             module.define("score_gradient", ["score", "grad"], d.score)
             module.define("interior_gradient", ["score", "grad"], d.interior)
             module.define("weight_gradient", ["weight", "grad"], d.weight)

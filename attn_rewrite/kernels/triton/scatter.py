@@ -19,6 +19,16 @@ def accumulate(buffer, offset, gradient, valid):
 
 
 @triton.jit
+def accumulate_by_index(buffer, offset, gradient, valid):
+    """For a table. Far from the diagonal, a whole tile often has one entry, and atomics queue."""
+    first = tl.min(offset)
+    if first == tl.max(offset):
+        accumulate(buffer, first, gradient, valid)
+    else:
+        accumulate(buffer, offset, gradient, valid)
+
+
+@triton.jit
 def accumulate_by_age(buffer, gradient, valid, query, key):
     """Add the sum of each of a tile's diagonals to `buffer[age]`. `query` is a column."""
     gradient = tl.where(valid, gradient.to(tl.float32), 0.0)

@@ -59,11 +59,11 @@ def _row(*tiles: tuple[int, int, int, int]) -> dict[Role, Tiles]:
 # family -> (bytes per element, widest head) -> tiles for forward, dQ and dK/dV
 TABLE: dict[str, dict[tuple[int, int], dict[Role, Tiles]]] = {
     "sm_90": {
-        (2, 64): _row((128, 64, 3, 8), (64, 64, 3, 4), (64, 64, 3, 4)),
-        (2, 128): _row((128, 64, 3, 8), (128, 64, 3, 8), (128, 32, 3, 8)),
+        (2, 64): _row((64, 64, 3, 4), (64, 64, 3, 4), (64, 64, 2, 4)),
+        (2, 128): _row((128, 64, 3, 8), (128, 64, 3, 8), (64, 64, 2, 4)),
         (2, 256): _row((128, 32, 3, 8), (128, 32, 2, 8), (64, 32, 2, 8)),
-        (4, 64): _row((128, 32, 3, 8), (128, 32, 2, 8), (128, 16, 2, 8)),
-        (4, 128): _row((128, 32, 2, 8), (32, 32, 2, 8), (32, 32, 2, 8)),
+        (4, 64): _row((128, 64, 2, 8), (128, 64, 2, 8), (128, 32, 2, 8)),
+        (4, 128): _row((128, 32, 2, 8), (32, 32, 2, 4), (32, 32, 2, 4)),
         (4, 256): _row((32, 32, 2, 8), (16, 32, 2, 8), (16, 16, 2, 8)),
     },
     "sm_80": {
@@ -110,9 +110,10 @@ TABLE: dict[str, dict[tuple[int, int], dict[Role, Tiles]]] = {
 # For Hopper kernels with registers to spare: descriptors hold their addresses, and their full
 # blocks do nothing to a score but scale it. (widest head, role) -> tiles
 LEAN: dict[tuple[int, Role], Tiles] = {
-    (64, "forward"): Tiles(128, 64, 3, 8, registers=128),
-    (128, "forward"): Tiles(128, 128, 3, 8),
-    (128, "dkv"): Tiles(128, 64, 3, 8),
+    (64, "forward"): Tiles(64, 128, 2, 4),
+    (64, "dq"): Tiles(64, 128, 3, 4),
+    (64, "dkv"): Tiles(64, 128, 2, 4),
+    (128, "forward"): Tiles(64, 64, 3, 4),
 }
 
 
