@@ -18,7 +18,7 @@ printf 'Metadata-Version: 2.1\nName: attn-rewrite\nVersion: 0\n' >"$info/METADAT
 sed -n '/torch_dynamo_backends/,/^$/{s/project.entry-points.//; s/"//g; p}' pyproject.toml >"$info/entry_points.txt"
 export PYTHONPATH="$PWD:$(realpath "$kept/site")${PYTHONPATH:+:$PYTHONPATH}"
 
-tests=(-m gpu) bench=(--jobs 14) tune=()
+tests=(-m gpu) bench=(--jobs 16) tune=()
 if [[ -n "${REHEARSE:-}" ]]; then
     tests=(tests/test_backend.py -k 'test_through_inductor and auto')
     bench=(kernels --preset tiny --only causal --peers eager ours --rounds 2) tune=(--limit 1)

@@ -131,6 +131,15 @@ def test_tiles_shrink_until_they_fit_and_stay_shrunk(monkeypatch, triton_device)
     assert len(tried) == 1
 
 
+def test_tiles_that_fault_are_never_launched(launches, monkeypatch, triton_device):
+    if tiles.card_of(torch.device(triton_device)).family != "sm_90":
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(tiles, "choose", lambda *_, **__: tiles.Tiles(64, 16, 1, 8))
+    monkeypatch.setattr(launch, "_replacements", {})
+    check("triton", replace(CASES["causal"], width=128, value_width=128).problem(triton_device))
+    assert {plan.own for _, _, plan in launches} == {32}
+
+
 def test_grouped_heads_decode_in_one_block(launches, triton_device):
     case = replace(CASES["grouped_heads"], queries=1, keys=40)
     problem = case.problem(triton_device)

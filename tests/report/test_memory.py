@@ -60,6 +60,7 @@ def test_a_measured_peak_counts_what_is_held_at_once(device):
 @pytest.mark.parametrize("make", [standard, half_precision, encoder_layer, gpt2, bert])
 def test_predictions_are_within_a_tenth(make, train, device):
     model, x = make()
+    x = torch.cat([x] * 8) if device == "cuda" else x  # its libraries take a few MB at any size
     workload = Workload(model, (x,), {}, torch.device(device), train, mode=train)
     before = measured(workload).peak
     after = measured(workload, Capture(Options(verify=False))).peak

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
@@ -27,11 +28,9 @@ from attn_rewrite.spec.visibility import STARVED
 Tensors = dict[str, Tensor]
 
 
-def forward(
-    problem: Problem, may_split: bool = True, unrounded: bool = False
-) -> tuple[Tensor, Tensor]:
+def forward(problem: Problem, may_split: bool = True) -> tuple[Tensor, Tensor]:
     plan = plan_for(problem, None, may_split)
-    tensors = _for_forward(problem, plan, unrounded)
+    tensors = _for_forward(problem, plan)
     _run(plan, tensors)
     out, statistics = tensors["out"], tensors["statistics"]
     if (splits := plan.division.splits) == 1:
@@ -41,7 +40,7 @@ def forward(
     shares = (maxima - maximum).exp_().mul_(totals)
     total = shares.sum(0)
     if not maximum.where(total > 0, -math.inf).min() > STARVED:  # a row is starved, empty or NaN
-        return forward(problem, False, unrounded)
+        return forward(problem, may_split=False)
     merged = _every_part(out, splits).mul_(shares.div_(total).unsqueeze(-1)).sum(0)
     return merged, torch.stack([maximum, total])
 
@@ -51,7 +50,7 @@ def backward(
 ) -> Gradients:
     plan = plan_for(problem, tuple(wanted))
     if _needs_unrounded(problem, wanted):
-        out = forward(problem, unrounded=True)[0]
+        out = forward(replace(problem, v=problem.v.float()))[0]
     tensors, program = _for_backward(problem, plan, out, statistics, grad_out), plan.program
     _run(plan, tensors)
     copies = len(problem.batch) + 1
@@ -116,8 +115,8 @@ def _inputs(problem: Problem, plan: Plan) -> Tensors:
     return tensors
 
 
-def _for_forward(problem: Problem, plan: Plan, unrounded: bool = False) -> Tensors:
-    if (splits := plan.division.splits) == 1 and not unrounded:
+def _for_forward(problem: Problem, plan: Plan) -> Tensors:
+    if (splits := plan.division.splits) == 1:
         out, statistics = problem.new_output(), problem.new_statistics()
     else:
         rows = problem.q.shape[:-1]

@@ -134,8 +134,10 @@ def dot(a, b, into, P: tl.constexpr):
         a = narrowed(a, b.dtype)
     a, b = as_factor(a, P), as_factor(b, P)
     if INTERPRETED:  # its bfloat16 products are wrong, and its float16 ones slow
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, into, input_precision=P.precision)
+        precision: tl.constexpr = "tf32" if P.precision == "tf32" else "ieee"
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), into, input_precision=precision)
+    else:
+        return tl.dot(a, b, into, input_precision=P.precision)
 
 
 @triton.jit

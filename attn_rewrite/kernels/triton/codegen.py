@@ -12,7 +12,7 @@ import torch
 
 from attn_rewrite.kernels.schedule.render import Renderer
 from attn_rewrite.kernels.schedule.tables import Table, table_for
-from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, dtype_name
+from attn_rewrite.spec.expr import KEY, KEY_AXIS, QUERY, QUERY_AXIS, Expr, dtype_name
 
 _FORMS = {
     "add": "{} + {}",
@@ -178,8 +178,11 @@ class _Body(Renderer[str]):
         buffer = f"buffers[{self.module.wanted.index(load.number)}]"
         offset = " + ".join(self._offsets(buffer, load.args)) or "tl.full((), 0, tl.int32)"
         valid = _mask(["valid", *self._bounds(buffer, load.args)])
-        by_pair = any({QUERY_AXIS, KEY_AXIS} <= x.axes for x in load.args)
-        function = "accumulate_by_index" if by_pair and not self.filling else "accumulate"
+        function = "accumulate"
+        if not self.filling and any({QUERY_AXIS, KEY_AXIS} <= x.axes for x in load.args):
+            function = "accumulate_by_index"
+        elif QUERY in load.args and KEY in load.args:
+            function = "accumulate_by_pair"
         self.lines.append(f"{function}({buffer}.pointer, {offset}, {gradient}, {valid})")
 
     def row(self, operand: str, table: Table) -> str:
@@ -204,9 +207,10 @@ class _Body(Renderer[str]):
     def _lookup(self, table: Table) -> str:
         operand = f"call.tables[{_number(table, self.module.tables)}]"
         place, length = _ALONG[table.line], f"{operand}.shape[{len(table.batch_axes)}]"
-        inside = f"({place} >= 0) & ({place} < {length})"
-        other = ", 0" if table.line == "age" else ""  # any hash will do for a pair out of range
-        return f"tl.load({self.row(operand, table)} + {place}, {inside}{other})"
+        row = self.row(operand, table)  # for a pair out of range, any value will do
+        if table.line == "age":  # a clamp costs a whole tile less than a mask does
+            return f"tl.load({row} + clamped({place}, {length}))"
+        return f"tl.load({row} + {place}, ({place} >= 0) & ({place} < {length}))"
 
 
 def _number(table: Table, known: list[Table]) -> int:

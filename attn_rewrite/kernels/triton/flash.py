@@ -109,7 +109,7 @@ def _backward(
     shapes = [tuple(problem.operands[n].shape) for n in wanted]
     shapes += [x.shape(context.batch, *context.lengths) for x in context.program.summed_tables]
     sums = [script.zeros(blank(*shape)) for shape in shapes]
-    buffers = tuple(map(Operand.of, sums))
+    buffers = tuple(Operand.of(x, problem.queries > tiles.FEW) for x in sums)
     # Rows of whole vectors, so that dK/dV reads them alike at every length
     pitch = known(blocks_in(problem.queries, tiles.SMALLEST) * tiles.SMALLEST, 4)
     terms = script.empty(blank(count, 4, pitch))

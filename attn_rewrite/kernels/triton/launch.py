@@ -133,7 +133,7 @@ class Walker:
             padded_width=tiles.padded(q.shape[-1]),
             padded_value_width=tiles.padded(v.shape[-1]),
             panel=tiles.panel(problem.spec),
-            precision="tf32" if q.itemsize == v.itemsize == 2 or allows_tf32() else "tf32x3",
+            precision="tf32" if q.itemsize == v.itemsize == 2 or allows_tf32() else card.precision,
             # Rounding maximum * log2(e) costs an ulp of the score, which float32 would notice.
             folds_scale=program.scale > 0 and q.itemsize == 2,
             has_full_blocks=not sparse and (context.band.has_full_blocks or program.uses_block_map),
@@ -162,6 +162,8 @@ class Walker:
         descriptors = [described(x, plan.step) if plan.uses_tma else None for x in self._walked]
         first = *views, *context.views(self._block_map), *before, context.call, *descriptors
         try:
+            if context.card.family == "sm_90" and self.tiles.faults_on_hopper:
+                raise MiscompiledError(f"tiles of {self.tiles} are miscompiled")
             self._launch(kernel, grid, *first, *after, context.reach(plan.owns_keys), plan)
         except (OutOfResources, MiscompiledError) as error:
             fits = isinstance(error, MiscompiledError)

@@ -63,6 +63,12 @@ def fma(a, b, c):
 
 
 @triton.jit
+def clamped(place, length):
+    """`place` if it is in `range(length)`, and otherwise the last of those."""
+    return tl.minimum(place.to(tl.uint32, bitcast=True), tl.cast(length - 1, tl.uint32))
+
+
+@triton.jit
 def divide(a, b):
     """Correctly rounded, which float32's `/` is not."""
     if a.dtype == tl.float32:

@@ -19,6 +19,13 @@ def accumulate(buffer, offset, gradient, valid):
 
 
 @triton.jit
+def accumulate_by_pair(buffer, offset, gradient, valid):
+    """For an entry of each pair. Adding zeros too lets the card add four entries at a time."""
+    gradient, valid = tl.broadcast(gradient.to(tl.float32), valid)
+    tl.atomic_add(buffer + offset, gradient, mask=valid, sem="relaxed")
+
+
+@triton.jit
 def accumulate_by_index(buffer, offset, gradient, valid):
     """For a table. Far from the diagonal, a whole tile often has one entry, and atomics queue."""
     first = tl.min(offset)

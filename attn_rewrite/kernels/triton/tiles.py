@@ -8,7 +8,7 @@ import torch
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.derived import derived
 from attn_rewrite.spec.attention import Attention
-from attn_rewrite.spec.expr import TRUE
+from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, TRUE, walk
 
 Role = Literal["forward", "dq", "dkv"]
 ROLES: tuple[Role, ...] = ("forward", "dq", "dkv")
@@ -38,6 +38,11 @@ class Tiles(NamedTuple):
             return Tiles(self.own // 2, self.step, self.stages, 4)
         return self._replace(stages=1) if self.stages > 1 else None
 
+    @property
+    def faults_on_hopper(self) -> bool:
+        """Two warp groups then take 8 columns each, and Triton 3.6's code reads a bad address."""
+        return (self.own, self.step, self.warps) == (64, SMALLEST, 8)
+
     def without_wgmma(self) -> "Tiles | None":
         """The next to try when these were miscompiled. Hopper's own product takes 64 rows."""
         return Tiles(32, min(self.step, 64), self.stages, 4) if self.own >= 64 else None
@@ -51,6 +56,11 @@ class Card(NamedTuple):
     def has_tma(self) -> bool:
         return self.family in ("sm_90", "sm_100")
 
+    @property
+    def precision(self) -> str:
+        """How tensor cores make a float32 product. On Hopper six parts are quicker, and closer."""
+        return "bf16x6" if self.family == "sm_90" else "tf32x3"
+
 
 def _row(*tiles: tuple[int, int, int, int]) -> dict[Role, Tiles]:
     return {role: Tiles(*each) for role, each in zip(ROLES, tiles, strict=True)}
@@ -58,12 +68,12 @@ def _row(*tiles: tuple[int, int, int, int]) -> dict[Role, Tiles]:
 
 # family -> (bytes per element, widest head) -> tiles for forward, dQ and dK/dV
 TABLE: dict[str, dict[tuple[int, int], dict[Role, Tiles]]] = {
-    "sm_90": {
-        (2, 64): _row((64, 64, 3, 4), (64, 64, 3, 4), (64, 64, 2, 4)),
-        (2, 128): _row((128, 64, 3, 8), (128, 64, 3, 8), (64, 64, 2, 4)),
-        (2, 256): _row((128, 32, 3, 8), (128, 32, 2, 8), (64, 32, 2, 8)),
-        (4, 64): _row((128, 64, 2, 8), (128, 64, 2, 8), (128, 32, 2, 8)),
-        (4, 128): _row((128, 32, 2, 8), (32, 32, 2, 4), (32, 32, 2, 4)),
+    "sm_90": {  # measured on an H100. The other families' are only known to compile and fit.
+        (2, 64): _row((64, 64, 3, 4), (64, 64, 3, 4), (64, 64, 3, 4)),
+        (2, 128): _row((64, 64, 3, 4), (64, 64, 2, 4), (64, 64, 2, 4)),
+        (2, 256): _row((128, 64, 2, 8), (64, 64, 2, 4), (64, 64, 2, 8)),
+        (4, 64): _row((128, 64, 2, 8), (128, 64, 2, 8), (64, 64, 2, 4)),
+        (4, 128): _row((128, 64, 2, 8), (128, 32, 1, 8), (128, 32, 1, 8)),
         (4, 256): _row((32, 32, 2, 8), (16, 32, 2, 8), (16, 16, 2, 8)),
     },
     "sm_80": {
@@ -107,13 +117,17 @@ TABLE: dict[str, dict[tuple[int, int], dict[Role, Tiles]]] = {
         (4, 256): _row((16, 16, 2, 4), (16, 16, 1, 4), (16, 16, 1, 4)),
     },
 }
-# For Hopper kernels with registers to spare: descriptors hold their addresses, and their full
-# blocks do nothing to a score but scale it. (widest head, role) -> tiles
+# Hopper, in half precision. (widest head, role) -> tiles
+# With registers to spare: descriptors hold the addresses, and nothing is read for each pair.
 LEAN: dict[tuple[int, Role], Tiles] = {
     (64, "forward"): Tiles(64, 128, 2, 4),
     (64, "dq"): Tiles(64, 128, 3, 4),
     (64, "dkv"): Tiles(64, 128, 2, 4),
-    (128, "forward"): Tiles(64, 64, 3, 4),
+}
+# Where a bias takes the shared memory that would let two smaller programs share a processor
+LOADING: dict[tuple[int, Role], Tiles] = {
+    (128, "forward"): Tiles(128, 64, 3, 8),
+    (128, "dq"): Tiles(128, 64, 3, 8),
 }
 
 
@@ -152,10 +166,16 @@ def choose(
         spec.visibility.by_pair is not TRUE,
     )
     tiles = TABLE[card.family][max(q.itemsize, v.itemsize), width][role]
-    if card.family == "sm_90" and uses_tma and facts.scale > 0 and not (facts.weighted or mapped):
-        tiles = LEAN.get((width, role), tiles)
+    if card.family == "sm_90" and q.itemsize == v.itemsize == 2:
+        loads = (x for x in walk(facts.score) if x.op == "load")
+        if any({QUERY_AXIS, KEY_AXIS} <= x.axes for x in loads):
+            tiles = LOADING.get((width, role), tiles)
+        elif uses_tma and not (facts.weighted or mapped):
+            tiles = LEAN.get((width, role), tiles)
     if sparse:  # the band is narrow, and each diagonal holds two slabs in registers
-        tiles = Tiles(min(tiles.own, 4096 // width), min(tiles.step, 32), min(tiles.stages, 2), 4)
+        tiles = Tiles(
+            min(tiles.own, 32, 4096 // width), min(tiles.step, 32), min(tiles.stages, 2), 4
+        )
     for start in range(0, len(spec.tuning), 5):
         number, own, step, stages, warps = spec.tuning[start : start + 5]
         tiles = Tiles(own, step, stages, warps) if ROLES[number] == role else tiles

@@ -26,10 +26,10 @@ def measure(run: Callable[[], T], device: torch.device) -> tuple[int, T]:
     """The most bytes that `run` holds at once, beyond what was held before it, and its result."""
     gc.collect()  # garbage freed during the run would hide part of its peak
     if device.type == "cuda":
-        # cuBLAS takes a workspace on first use, and keeps it. Autograd's thread has its own.
+        # cuBLAS takes workspaces on first use, and keeps them. Autograd's thread has its own.
         with torch.inference_mode(False), torch.enable_grad():
             one = torch.ones(2, 2, device=device, requires_grad=True)
-            one.mm(one).sum().backward()
+            one.mm(torch.addmm(one[0], one, one)).sum().backward()
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         result = run()

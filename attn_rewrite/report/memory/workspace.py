@@ -3,7 +3,6 @@
 A fake tensor shows only an op's results, so each kernel says what else it takes.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,9 +22,6 @@ def workspace(func: Any, args: Sequence[Any], target: str) -> int:
         return _native(args, target, whole_layer=name == operators.NATIVE_ATTENTION[1])
     if name == "_softmax_backward_data" and target == "cuda":
         return size_of(args[0])  # it stores the gradient times the weights
-    if name == "_scaled_dot_product_efficient_attention_backward":
-        *rows, width = args[1].shape  # dQ is summed in float32, 64 features at a time
-        return 4 * math.prod(rows) * (width + -width % 64) + 2 * size_of(args[0])
     if getattr(func, "namespace", "") != "attn_rewrite":
         return 0
     if name.startswith("chunked"):
