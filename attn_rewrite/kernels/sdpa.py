@@ -29,6 +29,7 @@ class _Form(NamedTuple):
     scale: float
     causal: bool
     bias: Expr | None  # a function of the key, or of age
+    fill_is_deep: bool  # so that no visible score can sink to it
 
     @property
     def by_age(self) -> bool:
@@ -53,7 +54,8 @@ def _form(spec: Attention) -> _Form | None:
         return None
     if QUERY_AXIS in bias.axes and (causal or not bias.shift_invariant):
         return None
-    return _Form(scale, causal, None if bias.constant == 0 else bias)
+    is_deep = call("not", at_most(spec.score, -2 * SCORE_LIMIT)) is visibility.by_age
+    return _Form(scale, causal, None if bias.constant == 0 else bias, is_deep)
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -72,8 +74,7 @@ def obstacle(problem: Problem) -> str | None:
     if not (symbolics.known(q.shape[-1] % 8 == 0) and symbolics.known(q.shape[-1] <= 256)):
         return "the head width must be a multiple of 8, up to 256"
     # Only the CPU can look for starved rows without a stall, so here there must be none.
-    fill_is_deep = call("not", at_most(spec.score, -2 * SCORE_LIMIT)) is spec.visibility.by_age
-    if form.bias is not None or not fill_is_deep:
+    if form.bias is not None or not form.fill_is_deep:
         return "on a GPU it is not exact for rows whose keys are all masked"
     if form.causal and not symbolics.known(problem.queries == problem.keys):
         return "its causal GPU kernels need as many queries as keys"
@@ -87,10 +88,11 @@ def obstacle(problem: Problem) -> str | None:
 def speed(problem: Problem) -> Speed:
     """cuDNN leads where PyTorch prefers it, but it plans anew for each length."""
     q, lengths = problem.q, (problem.queries, problem.keys)
-    fixed = all(isinstance(n, int) for n in lengths)
+    decodes = type(q) is Tensor and problem.queries < 128  # called by name, with a growing cache
+    fixed = all(isinstance(n, int) for n in lengths) and not decodes
     if not (q.is_cuda and q.itemsize == 2 and fixed):
         return Speed.LIBRARY
-    is_cudnn = obstacle(problem) is None and _backend(problem) == SDPBackend.CUDNN_ATTENTION.value
+    is_cudnn = _form(problem.spec) and _backend(problem) == SDPBackend.CUDNN_ATTENTION.value
     return Speed.VENDOR if is_cudnn else Speed.LIBRARY
 
 

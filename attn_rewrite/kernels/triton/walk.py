@@ -14,7 +14,7 @@ import triton.language as tl
 from attn_rewrite.kernels.triton.arguments import Pointer
 from attn_rewrite.kernels.triton.blockmap import line, panels
 
-_SCAN = tl.constexpr(512)  # keys of a padding mask read at once
+_SCAN = tl.constexpr(2048)  # keys of a padding mask read at once
 
 
 class Span(NamedTuple):
