@@ -95,8 +95,10 @@ def _machine(device: str) -> dict[str, Any]:
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines() if device == "cpu" else []
         name = next(line.split(": ")[1] for line in lines if line.startswith("model name"))
-    found = {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
-    return found | ({"triton": importlib.metadata.version("triton")} if device == "cuda" else {})
+    if device == "cuda":
+        triton = importlib.metadata.version("triton")
+        return {"device": name, "torch": torch.__version__, "triton": triton}
+    return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
 
 
 def _dumped(saved: dict[str, Any]) -> str:

@@ -152,19 +152,19 @@ def test_the_benchmark_does_not_time_a_wrong_or_exhausted_peer():
     assert row["greedy"] == {"failed": "out of memory"}
 
 
-def test_the_benchmark_tables_are_the_saved_results():
+@pytest.mark.parametrize(("page", "results"), [("benchmarks", "cpu"), ("benchmarks-gpu", "h100")])
+def test_the_benchmark_tables_are_the_saved_results(page, results):
     from bench.tables import fill
 
-    page = (ROOT / "docs/benchmarks.md").read_text(encoding="utf-8")
+    page = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
     assert "<!-- kernels -->" in page
-    assert fill(page, json.loads((ROOT / "bench/results/cpu.json").read_text())) == page
+    assert fill(page, json.loads((ROOT / f"bench/results/{results}.json").read_text())) == page
 
 
 def test_every_reason_for_declining_is_documented():
     source = "".join(path.read_text() for path in SOURCES)
-    calls = (
-        r'(?:(?:RefusedError|Refusal|drop|_decline)\(\s*(?:[^,"]+,\s*)?|code=|reason = )"([a-z-]+)"'
-    )
+    refusing = r'(?:RefusedError|Refusal|drop|_decline)\(\s*(?:[^,"]+,\s*)?'
+    calls = rf'(?:{refusing}|(?<!-)code=|reason = )"([a-z-]+)"'
     codes = set(re.findall(calls, source)) - set(cover._OF_THE_SPELLING)
     assert codes == set(re.findall(r"^## `(.+)`", (ROOT / "docs/declined.md").read_text(), re.M))
 
