@@ -63,9 +63,9 @@ def kernels(preset: str) -> Iterator[Row]:
     }[preset]
     for (length, width, dtype), train, kind in product(settings, (False, True), KINDS):
         if kind != ("decoding" if train else "dropout"):
-            yield _attention(
-                kind, length, train, dtype, heads=16 if preset == "gpu" else 8, width=width
-            )
+            heads = 16 if preset == "gpu" else 8
+            fitting = ("cudnn", "flash", "flex", "ours", "triton") if length > 8192 else ()
+            yield _attention(kind, length, train, dtype, heads=heads, width=width, peers=fitting)
 
 
 # A name, the kind, then batch, heads, queries, keys and width
@@ -172,7 +172,11 @@ def _models(preset: str, length: int, train: bool, kinds: list[str]) -> Iterator
         batch = 8192 // length if preset == "gpu" and length >= 512 else 2
         batch = 1 if preset == "cpu" and length > 1024 else batch
         build = partial(models.transformer, kind, layers, batch, length)
-        yield Row(kind, length, train, _dtype(preset), f"batch {batch}, {layers} layers", build)
+        shape, peers = (
+            f"batch {batch}, {layers} layers",
+            ("eager", "sdpa", "inductor", "ours", "fuse"),
+        )
+        yield Row(kind, length, train, _dtype(preset), shape, build, peers)
 
 
 def _dtype(preset: str) -> torch.dtype:

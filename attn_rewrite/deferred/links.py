@@ -53,7 +53,7 @@ class _Link(torch.autograd.Function):
         if grad is None:
             return (None,) * (2 + len(inputs))
         watched = [x for x in ctx.operands if any(step.is_watched for step in ordered(x))]
-        if ctx.is_computed and not (watched or again):
+        if ctx.is_computed and not (watched or again or ambient.is_batched(grad)):
             return None, grad, *[None] * len(inputs)
         saved = dict(zip(ctx.leaves, ctx.saved_tensors, strict=True))
         with ambient.differentiating():

@@ -120,6 +120,12 @@ def is_transformed() -> bool:
     )
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether `x` is inside `vmap`, as a gradient is under `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(x) or functorch.is_batchedtensor(x)
+
+
 def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,13 +24,19 @@ def owned(x: Tensor) -> Tensor:
     if x.dim() < 2 or min(x.shape[-2:]) < 2 * LONG:
         return snapshot(x)
     learns = x.requires_grad and torch.is_grad_enabled()
-    key = Form.of(x), learns and (id(x), operators.version(x))
+    key = Form.of(x), torch.is_inference_mode_enabled(), learns and (id(x), operators.version(x))
     copy = _shared.get(key)
-    stale = copy is None or (learns and copy.source() is not x)  # type: ignore[attr-defined]
+    stale = copy is None or (learns and not _is_from(copy, x))
     if copy is None or stale or not _equal(distinct(copy), distinct(x)):
         copy = _shared[key] = snapshot(x)
-        copy.source = weakref.ref(x)  # type: ignore[attr-defined]
+        copy.source = weakref.ref(x), learns and x.grad_fn  # type: ignore[attr-defined]
     return copy
+
+
+def _is_from(copy: Any, x: Tensor) -> bool:
+    """Whether the copy's gradient would reach `x` as autograd now knows it."""
+    source, history = copy.source
+    return source() is x and history is x.grad_fn
 
 
 def as_positions(x: Tensor) -> Step | None:
@@ -47,4 +54,5 @@ def _positions(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
 
 def _equal(a: Tensor, b: Tensor) -> bool:
     """False while a CUDA graph is being captured, as its replays may hold other values."""
-    return not (a.is_cuda and torch.cuda.is_current_stream_capturing()) and torch.equal(a, b)
+    unknown = a.is_meta or (a.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not unknown and torch.equal(a, b)

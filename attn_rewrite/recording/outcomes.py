@@ -32,6 +32,7 @@ def outcome(
     numbers: Sequence[float],
     forms: Sequence[Form],
     modes: ambient.Modes,
+    default_dtype: torch.dtype,  # for the cache
 ) -> Outcome | None:
     """None for a call that cannot be put off: one that is random, reads values or fails."""
     with ambient.neutral(), dispatch.quiet_fake_mode():

@@ -65,7 +65,9 @@ def record(func: Any, args: Any, kwargs: Any, source: Source | None = None) -> A
     if not (plain and (recorded or source)) or is_transformed() or "out" in kwargs:
         return NotImplemented
     forms = tuple(map(Form.of, tensors))
-    found = outcome(func, template, tuple(numbers), forms, Modes.current())
+    found = outcome(
+        func, template, tuple(numbers), forms, Modes.current(), torch.get_default_dtype()
+    )
     sources = [*(x.memory.source for x in recorded), *([source] if source else [])]
     depth = 1 + max((x.memory.depth for x in recorded), default=0)
     if found is None or depth > LONGEST:
@@ -154,7 +156,7 @@ class _Call(NamedTuple):
         defers = self._stays_large(result.form)
         if defers and not self.source.birth.summed and self._meets_stored(result.form):
             return None  # a table of positions, on its way into the model's activations
-        steps, leaves = self._operands(copies=defers)
+        steps, leaves = self._operands(copies=defers or result.form.requires_grad)
         step = Step(result.form, function, *self.arguments(steps), origin=origin())
         ancestors = {x.step: x for x in self.recorded}
         if defers:

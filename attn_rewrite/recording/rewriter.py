@@ -33,7 +33,7 @@ class _Recording:
         self.tensors = [leaves[step] for step in self.steps if step.function is None]
         self.calls: dict[Step, tuple[Template, list[Step], range]] = {}
         self.numbers: list[Any] = [size for x in self.tensors for size in x.shape]
-        parts: list[Hashable] = [_layout(x) for x in self.tensors]
+        parts: list[Hashable] = [torch.get_default_dtype(), *map(_layout, self.tensors)]
         for step in self.steps:
             if step.function is not None:
                 template, operands, numbers = taken_apart(step.args, step.kwargs, Step)
@@ -81,7 +81,13 @@ class _Recording:
         leaves = (step for step in self.steps if step.function is None)
         made: dict[Step, Node] = {x: graph.placeholder(f"input_{n}") for n, x in enumerate(leaves)}
         for step, (template, operands, own) in self.calls.items():
-            args, kwargs = template.filled([made[x] for x in operands], [numbers[n] for n in own])
+            given = [numbers[n] for n in own]
+            if not any(x.form.dtype.is_floating_point and x.form.shape for x in operands):
+                # A float64 tensor would then decide the result's type, as a Python float does not.
+                for place, n in enumerate(own):
+                    if n in varying and isinstance(self.numbers[n], float):
+                        given[place] = graph.call_method("to", (numbers[n], step.form.dtype))
+            args, kwargs = template.filled([made[x] for x in operands], given)
             node = made[step] = graph.call_function(_callable(step), args, kwargs)
             node.meta |= {RECORDED: True, MODES: step.modes, "nn_module_stack": {"": (module, "")}}
             if step.origin:

@@ -360,3 +360,41 @@ def test_positions_that_count_are_known_as_distances(monkeypatch):
     for position in torch.arange(N), torch.arange(N).flip(0) % 7:
         fused.matches_eager(*qkv(N), position)
     assert ["age" in spec.score.ops for spec in dict.fromkeys(specs)] == [True, False]
+
+
+def biased(q, k, v, bias):
+    p = (q @ k.mT + bias).softmax(-1)
+    return p @ v, p
+
+
+def test_a_varying_float_does_not_widen_integers():
+    def attention(q, k, v, table, step):
+        distance = (torch.arange(N)[:, None] - torch.arange(N)).abs()
+        p = (q @ k.mT + table[(distance * step).long()]).softmax(-1)
+        return p @ v, (p * (distance / step)).sum(-1)
+
+    fused = Fused(attention, strict=True)
+    for step in 0.5, 0.25, 0.7, 0.35, 0.1:
+        fused.matches_eager(*qkv(N), leaf(N), step)
+    assert len(fused.sites) == 4  # two results, each matched for the first step and for any
+
+
+def test_a_shared_copy_of_a_bias_follows_its_mode_and_its_history():
+    fused, args, bias = Fused(biased, strict=True), qkv(N), leaf(N, N) * 1
+    with torch.inference_mode():
+        kept = [fused(*args, bias.detach())]
+    fused(*args, bias.detach())[0].sum().backward()
+    kept.append(fused(*args, bias))
+    bias.detach_().requires_grad_()
+    got, want = (torch.autograd.grad(f(*args, bias)[0].sum(), bias) for f in (fused, biased))
+    assert_close(got, want)
+
+
+def test_batched_gradients():
+    fused, args, cotangents = Fused(plain, strict=True), qkv(N), torch.randn(2, 2, 3, N, 8)
+    got, want = (
+        torch.autograd.grad(f(*args), args, cotangents, is_grads_batched=True)
+        for f in (fused, plain)
+    )
+    assert fused.sites
+    assert_close(got, want)

@@ -1,6 +1,7 @@
 """Writes, hooks and the caller's state, through Inductor, which removes what protects naively."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import attn_rewrite
 from attn_rewrite.graph.replace import protect
-from tests.support import Compiled, ages, assert_declined, assert_fused, leaf, plain, qkv
+from tests.support import Compiled, Fused, ages, assert_declined, assert_fused, leaf, plain, qkv
 
 N = 12
 
@@ -264,3 +265,22 @@ def test_scores_far_smaller_than_the_inputs_are_left_alone():
     assert_declined(plain, *qkv(4, batch=(4000,), width=16), code="no-gain", strict=True)
     torch.compiler.reset()
     assert_fused(plain, *qkv(4, batch=(4000,), width=16), dynamic=True)
+
+
+@pytest.mark.parametrize(
+    "way", [partial(Compiled, compiler="inductor"), partial(Fused, at_any_size=True)]
+)
+@pytest.mark.parametrize("written", range(3))
+def test_a_factor_that_eager_copies_may_be_overwritten(way, written):
+    """Heads that lie side by side do not fold into a batch, so eager's backward reads a copy."""
+
+    def gradients(f):
+        torch.manual_seed(0)
+        args = [leaf(2, N, 3, 8).transpose(1, 2) for _ in "qkv"]
+        out = f(*args)
+        args[written].detach().numpy()[:] = 0
+        return torch.autograd.grad(out.square().sum(), args)
+
+    fast = way(plain, strict=True)
+    torch.testing.assert_close(gradients(fast), gradients(plain), rtol=1e-4, atol=1e-4)
+    assert [site.verified for site in fast.sites] == [True]

@@ -258,3 +258,11 @@ def test_a_threshold_taken_from_the_scores_meets_those_same_scores():
 
     compiled = Compiled(attention, strict=True).matches_eager(*qkv(64, width=40))
     assert [site.kernel for site in compiled.sites] == ["chunked"]
+
+
+def test_a_scatters_index_does_not_broadcast():
+    def attention(q, k, v, index):
+        return (q @ k.mT).scatter(-1, index, -1e9).softmax(-1) @ v
+
+    index = torch.randint(1024, (1, 2, 1, 300))
+    Compiled(attention, verify=False).matches_eager(*qkv(1024, batch=(1, 2)), index)

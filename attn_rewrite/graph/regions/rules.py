@@ -120,8 +120,9 @@ def _along(node: Node, args: Args) -> Rule | None:
     shape, tensors = shape_of(node), tensors_in(args)
     dims = _dims(args, len(shape)) if shape else []
     others = [d for d in range(len(shape)) if d not in dims]
+    lone = () if nodes.name(node).startswith("scatter") else (1,)  # its index covers only a corner
     for own in map(shape_of, tensors):
-        if len(own) != len(shape) or any(own[d] not in (1, shape[d]) for d in others):
+        if len(own) != len(shape) or any(own[d] not in (*lone, shape[d]) for d in others):
             return None
     return Rule("map", args, [*map(_same, tensors)], dims)
 
