@@ -29,7 +29,8 @@ def peers(work: Work, device: str, only: Collection[str] = ()) -> dict[str, Func
         return out
 
     found["ours"] = noting_kernel
-    found["fuse"] = work.fused or attn_rewrite.fuse(work.function, strict=True)
+    # A module would be fused in place, for every peer.
+    found["fuse"] = work.fused or attn_rewrite.fuse(partial(work.function), strict=True)
     if device == "cuda":
         found["triton"] = build(
             backend="attn_rewrite", options={"strict": True, "kernel": "triton"}

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import attn_rewrite
 from attn_rewrite.graph import cover
 from examples.standard_attention import StandardAttention
+from tests.support import largest_allocation
 
 ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "attn_rewrite").rglob("*.py"))
@@ -137,6 +139,16 @@ def test_the_benchmark_saves_and_resumes(tmp_path):
     assert len(rows) == 23
     if not torch.cuda.is_available():
         assert all(peer["ms"] > 0 for row in rows for peer in row["peers"].values())
+
+
+def test_the_benchmarks_peers_are_not_fused():
+    from bench import measure, models
+
+    work = models.standard(1, 512, torch.float32, "cpu")
+    peers = measure.peers(work, "cpu", ["eager", "fuse"])
+    eager, _ = (largest_allocation(partial(f, *work.args)) for f in peers.values())
+    assert eager == 8 * 512 * 512 * 4
+    assert largest_allocation(partial(peers["fuse"], *work.args)) < eager
 
 
 def test_the_benchmark_does_not_time_a_wrong_or_exhausted_peer():
