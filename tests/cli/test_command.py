@@ -1,3 +1,4 @@
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -18,7 +19,15 @@ def attention(q, k, v):
 """
 
 
-def test_the_readme_command(cli):
+def test_the_readme_command(cli, monkeypatch):
+    monkeypatch.chdir(EXAMPLE.parents[1])
+    (command,) = re.findall(r"^attn-rewrite inspect (.*)", Path("README.md").read_text(), re.M)
+    result = cli(*command.split())
+    assert (result.code, result.err) == (0, "")
+    assert re.search(r"scale, padding, dropout +\S+ +yes", result.out)
+
+
+def test_a_file_needs_no_flags(cli):
     result = cli(str(EXAMPLE))
     assert (result.code, result.err) == (0, "")
     assert "1 of 1 site rewritten, 1 verified" in result.out

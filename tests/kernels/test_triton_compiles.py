@@ -100,7 +100,10 @@ def test_main_loops_use_the_hardware():
     for row in rows:
         assert row["mask_ops"] == 0, row
         if row["type"] == "bfloat16":
-            assert (row["product"], row["loads"], row["loop_spills"]) == ("wgmma", "TMA", 0), row
+            # At width 256, the dK/dV tiles that are quickest on an H100 reload one register.
+            reloads = int((row["width"], row["kernel"]) == (256, "dkv"))
+            assert (row["product"], row["loads"]) == ("wgmma", "TMA"), row
+            assert row["loop_spills"] <= reloads, row
             assert row["spilled"] == 0 or row["kernel"] != "forward", row
 
 

@@ -69,9 +69,16 @@ def test_predictions_are_within_a_tenth(make, train, device):
 
 
 def test_a_gpu_keeps_a_byte_of_dropout_mask_where_the_cpu_keeps_a_float():
-    model, x = standard()
-    workload = Workload(model, (x,), {}, CPU, train=True, mode=True)
-    difference = predicted(workload, "cpu").peak - predicted(workload, "cuda").peak
+    def kept_by_a_layer(device):
+        """The last layer's backward sets the peak, and those before it add what they keep."""
+        stacks = (nn.Sequential(*(standard()[0] for _ in range(n))) for n in (2, 3))
+        two, three = (
+            predicted(Workload(stack, standard()[1:], {}, CPU, train=True, mode=True), device).peak
+            for stack in stacks
+        )
+        return three - two
+
+    difference = kept_by_a_layer("cpu") - kept_by_a_layer("cuda")
     assert difference == pytest.approx(3 * 4 * 4 * 512 * 512, rel=0.01)
 
 

@@ -129,6 +129,8 @@ LOADING: dict[tuple[int, Role], Tiles] = {
     (128, "forward"): Tiles(128, 64, 3, 8),
     (128, "dq"): Tiles(128, 64, 3, 8),
 }
+# Where addresses and a mask on the padding columns would spill. These have not been timed.
+RAGGED: dict[tuple[int, Role], Tiles] = {(128, "dkv"): Tiles(64, 32, 3, 4)}
 
 
 @cache
@@ -172,6 +174,8 @@ def choose(
             tiles = LOADING.get((width, role), tiles)
         elif uses_tma and not (facts.weighted or mapped):
             tiles = LEAN.get((width, role), tiles)
+        elif not uses_tma and q.shape[-1] % SMALLEST:
+            tiles = RAGGED.get((width, role), tiles)
     if sparse:  # the band is narrow, and each diagonal holds two slabs in registers
         tiles = Tiles(
             min(tiles.own, 32, 4096 // width), min(tiles.step, 32), min(tiles.stages, 2), 4
