@@ -17,7 +17,7 @@ from attn_rewrite.graph.nodes import name
 from attn_rewrite.graph.regions.pairs import Pairs
 from attn_rewrite.graph.regions.region import NEAR, region
 from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced, Site
-from attn_rewrite.graph.sizes import dominates, stored_for
+from attn_rewrite.graph.sizes import allocated, dominates, stored_for
 from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, walk
 
 Veto = Callable[[Replaced], RefusedError | None]
@@ -93,7 +93,7 @@ class _Chooser:
 
     def choose(self, ways_out: list[Node]) -> None:
         for site in self.matches.sites:
-            if not (_has_thresholds(site) or dominates(stored_for(site, self.pairs.behind), site)):
+            if not (_has_thresholds(site) or dominates(self._stored(site), site)):
                 self._admit(site)
         fallbacks = {site.output: site for site in self.matches.sites}
         for alias in ways_out:
@@ -107,8 +107,8 @@ class _Chooser:
                 joined = self._joined(node, pending)
                 found = (joined and self._try(joined)) or self._try([node])
                 covered |= found.interior if found else set()
-                if not found and node in fallbacks:
-                    self._admit(fallbacks[node])
+                if (site := fallbacks.get(node)) and not self._is_better(found, site):
+                    self._admit(site)
         dropped = pointless(self.chosen.values(), Effects(self.graph))
         self.errors |= {x: why for x, why in dropped.items() if not self.chosen[x].deferred}
         self.chosen = {x: site for x, site in self.chosen.items() if x not in dropped}
@@ -128,6 +128,15 @@ class _Chooser:
                 code = "not-row-wise" if why.code in _OF_THE_SPELLING else why.code
                 stored = [x for x in pairs.behind([anchor, *exits]) if x not in exits]
                 yield Refusal(anchor, code, str(why), stored)
+
+    def _stored(self, site: Replaced) -> list[Node]:
+        return stored_for(site, self.pairs.behind)
+
+    def _is_better(self, found: Region | None, site: Site) -> bool:
+        """A kernel is quicker than blocks, so those must do what it cannot, or store far less."""
+        if found is None or found.output is not site.output or _has_thresholds(site):
+            return found is not None
+        return 2 * allocated(self._stored(found)) <= allocated(self._stored(site))
 
     def _live(self) -> set[Node]:
         return Effects(self.graph).live({x: site.inputs for x, site in self.chosen.items()})

@@ -10,7 +10,7 @@ from torch import nn
 from attn_rewrite import UnfusedError
 from attn_rewrite.kernels.chunked import narrowing, plan
 from attn_rewrite.report.memory.measure import measure
-from tests.support import Compiled, ages, assert_fused, leaf, plain, qkv
+from tests.support import Compiled, ages, assert_fused, largest_allocation, leaf, plain, qkv
 
 N = 160
 
@@ -81,6 +81,33 @@ def test_it_runs_in_blocks_at_any_length(function, monkeypatch):
         for f in (compiled, function)
     )
     assert 4 * ours < eager
+
+
+class ByOffset(nn.Module):
+    """The table of positions depends on no input, and is twice as long as the keys."""
+
+    def __init__(self, n):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(3, 2 * n, 8) / 8)
+
+    def forward(self, q, k, v):
+        n = q.shape[2]
+        by_offset = (q @ self.table.mT).view(2, 3, 2 * n, n)[:, :, 1:].view(2, 3, n, 2 * n - 1)
+        return (q @ k.mT + by_offset.index_select(3, torch.arange(n))).softmax(-1) @ v
+
+
+def only_vectors_by_distance(q, k, v):
+    table = v[0, 0, :9][ages(q.shape[2]).clamp(-4, 4) + 4]
+    p = (q @ k.mT + torch.einsum("bhid,ijd->bhij", q, table)).softmax(-1)
+    return torch.einsum("bhij,ijd->bhid", p, table)
+
+
+@pytest.mark.parametrize("make", [ByOffset, lambda n: only_vectors_by_distance])
+def test_what_is_looked_up_for_each_pair_is_not_stored(make):
+    function, args = make(1024), qkv(1024)
+    compiled = Compiled(function, strict=True).matches_eager(*args)
+    assert [site.kernel for site in compiled.sites] == ["chunked"]
+    assert largest_allocation(lambda: compiled(*args).sum().backward()) < 1024 * 1024 * 4
 
 
 SUMMARIES = {

@@ -130,6 +130,11 @@ class Pairs:
         for x, labels in tensors:
             at = {d: shares[label] for d, label in enumerate(labels) if label in shares}
             dims = {d: (low, max(low, share * _sizes(x)[d])) for d, (low, share) in at.items()}
+            lacks = [size for d, size in enumerate(_sizes(node)) if d in shares and d not in labels]
+            # A lookup reads its table whole. One as long as the axis that it lacks stands for it.
+            tables = {d: (1, size) for d, size in enumerate(_sizes(x)) if labels[d] is None}
+            if dims and lacks:
+                dims |= {d: run for d, run in tables.items() if run[1] >= max(2, *lacks)}
             yield x, Span(dims, least)
 
     def _spans_features(self, node: Node) -> bool:
@@ -186,7 +191,14 @@ def _sides(node: Node) -> list[list[int]] | None:
         sides = [
             longest[0] if (longest := _longest(_sizes(node), side, 1)) else [] for side in sides
         ]
-    return sides if all(sides) else None
+    if not all(sides):
+        return None
+    # In `q[h, i] · table[i, j]` both have the queries, and the heads only pass for them.
+    sizes, (first, second) = _sizes(node), sorted(sides)
+    shared = second[0] - 1
+    is_square = shared > first[-1] and sizes[shared] == math.prod(sizes[d] for d in second)
+    by_query = found and is_square and sizes[shared] > math.prod(sizes[d] for d in first)
+    return [[shared], second] if by_query else sides
 
 
 def _born(node: Node) -> Span | None:

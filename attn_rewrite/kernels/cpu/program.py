@@ -96,8 +96,12 @@ def is_pairwise(x: Expr) -> bool:
 
 
 def sum_type(loads: list[Expr]) -> torch.dtype:
-    """For an operand's gradient. Unless it is as large as the scores, each entry is a long sum."""
-    direct = all(is_pairwise(x) and not any("load" in at.ops for at in x.args) for x in loads)
+    """For an operand's gradient. Unless it has rows as the scores do, each entry is a long sum."""
+    direct = all(
+        is_pairwise(x)
+        and any(at.axes & {QUERY_AXIS, KEY_AXIS} for at in x.args if "load" not in at.ops)
+        for x in loads
+    )
     return torch.float32 if direct else torch.float64
 
 
