@@ -154,7 +154,7 @@ def _exercised(replacement: Replacement, symbols: Symbols) -> Replacement:
     if isinstance(replacement, Fusion):
         return replacement
     site = replacement.site
-    whole = plan_for(site.program, tuple(concrete(site.sizes, symbols)), math.inf).footprint()
+    whole = plan_for(site.program, tuple(concrete(site.sizes, symbols)), math.inf).footprint
     return replacement if whole > 32 * SMALLEST else replace(replacement, budget=whole // 32 + 1)
 
 

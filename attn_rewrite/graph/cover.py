@@ -107,8 +107,8 @@ class _Chooser:
                 joined = self._joined(node, pending)
                 found = (joined and self._try(joined)) or self._try([node])
                 covered |= found.interior if found else set()
-                if (site := fallbacks.get(node)) and not self._is_better(found, site):
-                    self._admit(site)
+                if node in fallbacks and not self._is_better(found, fallbacks[node]):
+                    self._admit(fallbacks[node])
         dropped = pointless(self.chosen.values(), Effects(self.graph))
         self.errors |= {x: why for x, why in dropped.items() if not self.chosen[x].deferred}
         self.chosen = {x: site for x, site in self.chosen.items() if x not in dropped}

@@ -1,6 +1,7 @@
 """ATen operators and their schemas."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,8 +27,13 @@ def schema(target: object) -> torch.FunctionSchema | None:
 
 def call_by_name(op: Any, args: Mapping[str, Any]) -> Any:
     """Call an ATen op with every argument in its schema."""
-    named = {arg.name for arg in op._schema.arguments if arg.kwarg_only}
+    named = _keywords(op)
     return op(*(x for k, x in args.items() if k not in named), **{k: args[k] for k in named})
+
+
+@cache
+def _keywords(op: Any) -> set[str]:
+    return {arg.name for arg in op._schema.arguments if arg.kwarg_only}
 
 
 def out_of_place(op: Any) -> Any:

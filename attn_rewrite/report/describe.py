@@ -63,7 +63,7 @@ def _as_site(report: SiteReport, site: Site) -> None:
 def _as_region(report: SiteReport, site: Region, cover: Cover) -> None:
     sizes, device = site.example_sizes, nodes.value(site.output).device
     plan = plan_for(site.program, sizes, default_budget(site.program, sizes, device))
-    report.kernel, report.rewritten_bytes = "chunked", size_of(site.output) + plan.footprint()
+    report.kernel, report.rewritten_bytes = "chunked", size_of(site.output) + plan.footprint
     report.recognised = [f"{len(site.interior)} steps"]
     report.recognised += ["dropout"] * any(nodes.name(x) == "dropout" for x in site.interior)
     if why := cover.unmatched.get(site.anchor):

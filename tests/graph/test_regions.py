@@ -190,6 +190,7 @@ def test_autocast():
 @pytest.mark.parametrize("n", [37, 1500], ids=["whole", "sampled"])
 def test_verification_catches_a_wrong_narrowing(n, monkeypatch):
     monkeypatch.setitem(narrowing.RULES, "triangle", narrowing.RULES["map"])
+    monkeypatch.setattr(plan, "KEPT", 0)
     compiled = Compiled(lambda q, k, v: (q @ k.mT).softmax(-1).square().tril() @ v)
     with pytest.warns(UserWarning, match="output differs"):
         compiled.matches_eager(*qkv(n, batch=(2,)))
@@ -267,6 +268,7 @@ def test_a_reason_names_the_attribute_and_the_users_line():
 
 def test_a_failed_site_takes_those_that_share_its_weights_with_it(monkeypatch):
     monkeypatch.setitem(narrowing.RULES, "triangle", narrowing.RULES["map"])
+    monkeypatch.setattr(plan, "KEPT", 0)
 
     def attention(q, k, v):
         p = (q @ k.mT).softmax(-1)

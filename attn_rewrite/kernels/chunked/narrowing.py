@@ -55,12 +55,14 @@ def _operator(name: str) -> Any:
 
 
 def _calling(step: Step, **changes: Any) -> Callable[..., Any]:
+    dtype = getattr(torch, step.dtype)
+
     def compute(operands: Sequence[Any], _: torch.device) -> Any:
         args = {name: _filled(x, operands) for name, x in step.args.items()} | changes
         result = operators.call_by_name(_operator(step.op), args) if step.op else operands[0]
         result = result if step.item is None else result[step.item]
         # An operator that worked in place kept its first argument's type.
-        return result.to(getattr(torch, step.dtype)) if isinstance(result, Tensor) else result
+        return result if getattr(result, "dtype", dtype) == dtype else result.to(dtype)
 
     return compute
 

@@ -47,7 +47,7 @@ def workspace(args: Sequence[Any], device: torch.device) -> int:
     if not backward:
         return plan.held()
     narrow = [inputs[n] for n in backward[1] if widened(inputs[n].dtype) != inputs[n].dtype]
-    return plan.footprint() + plan.held() + 2 * size_of(*narrow)
+    return plan.footprint + plan.held() + 2 * size_of(*narrow)
 
 
 def _plan(literal: str, device: torch.device, sizes: Sequence[int], budget: int) -> Plan:

@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -13,6 +13,7 @@ from attn_rewrite.kernels.chunked.program import Program, Step
 
 CPU_BUDGET, DEVICE_BUDGET = 2**24, 2**28  # bytes made for one block: a CPU's stay in its cache
 SMALLEST = 2**20  # bytes: below this, a block's calls cost more than its work
+KEPT = 64  # blocks; with more than these, each is at its budget and its work hides the narrowing
 INPUT_WEIGHT = 2  # an input is read again for each block, and backward adds to its gradient
 
 
@@ -25,7 +26,7 @@ class Block:
     steps: dict[int, Narrowed]  # in order
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     steps: Sequence[Step]
     space: Sequence[int]  # the result's sizes, then those of the dimensions that it reduces
@@ -39,7 +40,11 @@ class Plan:
     def accumulates(self) -> bool:
         return any(count > 1 for count in self.counts[len(self.steps[-1].shape) :])
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterable[Block]:
+        """Narrowing takes as long as launching a block's steps, so a few blocks are kept."""
+        return _kept_blocks(self) if math.prod(self.counts) <= KEPT else self.each_block()
+
+    def each_block(self) -> Iterator[Block]:
         return map(self.block, itertools.product(*map(range, self.counts)))
 
     def block(self, position: Sequence[int]) -> Block:
@@ -58,6 +63,7 @@ class Plan:
     def typical(self) -> Block:
         return self.block([(count - 1) // 2 for count in self.counts])
 
+    @cached_property
     def footprint(self) -> int:
         """The bytes that a block's steps allocate."""
         return self._made(self.typical())
@@ -84,7 +90,7 @@ class Plan:
 
     def halved(self) -> "Plan | None":
         """With smaller blocks, along the axis that adds the least work. None if none helps."""
-        before, best = self.footprint(), None
+        before, best = self.footprint, None
         for axis, extent in enumerate(self.extents):
             if extent > 1 and axis not in self.steps[-1].whole:
                 extents = [*self.extents[:axis], -(-extent // 2), *self.extents[axis + 1 :]]
@@ -97,6 +103,11 @@ class Plan:
         return best and best[1]
 
 
+@lru_cache(16)
+def _kept_blocks(plan: Plan) -> list[Block]:
+    return [*plan.each_block()]
+
+
 @lru_cache(256)
 def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
     """Blocks within `budget`, or as small as they can be."""
@@ -107,14 +118,14 @@ def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
     rank = len(last.shape)
     space = [*last.shape, *(reduced.get(d, 1) for d in range(rank, max(reduced, default=0) + 1))]
     plan = Plan(steps, space, space)
-    while plan.footprint() > budget and (smaller := plan.halved()):
+    while plan.footprint > budget and (smaller := plan.halved()):
         plan = smaller
     return plan
 
 
 def default_budget(program: Program, sizes: tuple[int, ...], device: torch.device) -> int:
     """Short inputs must save memory too."""
-    whole = plan_for(program, sizes, math.inf).footprint()
+    whole = plan_for(program, sizes, math.inf).footprint
     return min(CPU_BUDGET if device.type == "cpu" else DEVICE_BUDGET, max(whole // 16, SMALLEST))
 
 

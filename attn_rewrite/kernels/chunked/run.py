@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_rewrite.internals import ambient, trees
+from attn_rewrite.internals import ambient
 from attn_rewrite.kernels.chunked.narrowing import Box, sizes
 from attn_rewrite.kernels.chunked.plan import Block, Plan
 from attn_rewrite.kernels.chunked.program import device_of
@@ -76,11 +76,11 @@ def evaluate(
             None if need is None else _cut(values[m], need, boxes[m])
             for m, need in zip(step.operands, part.needs, strict=True)
         ]
-        if not step.grad:
-            operands = trees.tree_map_only(Tensor, Tensor.detach, operands)
         with _autocast(device, step.autocast):
-            values[n] = part.compute(operands, device)
-        values = {m: x for m, x in values.items() if last_reader.get(m, math.inf) > n}
+            values[n] = part.compute(operands if step.grad else _detached(operands), device)
+        for m in step.operands:
+            if last_reader[m] == n:
+                values.pop(m, None)
     rank = len(step.shape)
     return _cut(values[n], block.box[:rank], boxes[n][:rank]), operands[0]
 
@@ -89,11 +89,19 @@ def _cut(x: Any, box: Box, held: Box | None = None) -> Any:
     """The part `box` of `x`, which is the part `held` of a tensor, by default all of it."""
     if held is None:
         return x[tuple(slice(run.start, run.stop) for run in box)]
+    if box == held:
+        return x
     if not isinstance(x, Tensor):
         return [_cut(part, box, held) for part in x]
     for dim, (run, own) in enumerate(zip(box, held, strict=True)):
         x = x if run == own else x.narrow(dim, run.start - own.start, len(run))
     return x
+
+
+def _detached(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return [*map(_detached, x)]
+    return x.detach() if x is not None and x.requires_grad else x
 
 
 def _autocast(device: torch.device, dtype: str | None) -> contextlib.AbstractContextManager[Any]:
