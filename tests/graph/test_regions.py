@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from attn_rewrite import UnfusedError
-from attn_rewrite.kernels.chunked import narrowing, plan
+from attn_rewrite.kernels.chunked import narrowing, plan, run
 from attn_rewrite.report.memory.measure import measure
 from tests.support import Compiled, ages, assert_fused, largest_allocation, leaf, plain, qkv
 
@@ -108,6 +108,37 @@ def test_what_is_looked_up_for_each_pair_is_not_stored(make):
     compiled = Compiled(function, strict=True).matches_eager(*args)
     assert [site.kernel for site in compiled.sites] == ["chunked"]
     assert largest_allocation(lambda: compiled(*args).sum().backward()) < 1024 * 1024 * 4
+
+
+@pytest.mark.parametrize(
+    ("shift", "start", "stride", "is_band"),
+    [(1, 47, 1, True), (2, 94, 1, True), (1, 48, 2, True), (1, 20, 1, False)],
+    ids=["by one", "by two", "every other", "wrapping"],
+)
+@pytest.mark.parametrize("budget", [1, 2**13])
+def test_a_shifted_product_computes_only_its_band(
+    shift, start, stride, is_band, budget, monkeypatch
+):
+    n, width, blocks = 48, 160, []
+
+    def attention(q, k, v, table):
+        flat = (q @ table.mT).flatten(-2)[..., start:][..., : n * (width - shift)]
+        skewed = flat.unflatten(-1, (n, -1))
+        return (q @ k.mT + skewed[..., : n * stride : stride]).softmax(-1) @ v
+
+    def noting(cut, block, *args):
+        products = (x for m, x in block.steps.items() if cut.steps[m].shape[-1] == width)
+        blocks.append(len(next(products).box[-1]))
+        return evaluate(cut, block, *args)
+
+    evaluate = run.evaluate
+    monkeypatch.setattr(run, "evaluate", noting)
+    monkeypatch.setattr(plan, "CPU_BUDGET", budget)
+    compiled = Compiled(attention, strict=True).matches_eager(
+        *qkv(n, batch=(2,)), leaf(2, width, 8)
+    )
+    assert [(site.kernel, site.verified) for site in compiled.sites] == [("chunked", True)]
+    assert (blocks[-1] < width) == is_band
 
 
 SUMMARIES = {

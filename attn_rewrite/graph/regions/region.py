@@ -152,9 +152,9 @@ class _Builder:
 
     def obstacle(self, found: Region) -> Node | None:
         """The last step that needs about as much of the scores in the smallest block as in all."""
-        block = plan_for(found.program, found.example_sizes, 0).typical()
-        for n, part in reversed(block.steps.items()):
-            for m, need in zip(found.program.steps[n].operands, part.needs, strict=True):
+        plan = plan_for(found.program, found.example_sizes, 0)
+        for n, part in reversed(plan.typical().steps.items()):
+            for m, need in zip(plan.steps[n].operands, part.needs, strict=True):
                 x = self._members[m]
                 if need is not None and x in self.pairs and x in found.interior:
                     span, shape = self.pairs.spans[x], nodes.example_sizes(fake_of(x).shape)  # type: ignore[union-attr]

@@ -1,6 +1,7 @@
 """How each kind of step computes one box of its result, and what it reads for that."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -121,6 +122,33 @@ def _slice(step: Step, box: Box, shapes: Shapes) -> Narrowed:
     )
 
 
+def skewed_from(box: Sequence[range], origin: Sequence[int], moves: Shapes) -> Box:
+    """What `box` shows of a tensor, if a step along each dimension is one of `moves` in that."""
+    ends = [
+        [(run[0] * move[d], run[-1] * move[d]) for run, move in zip(box, moves, strict=True)]
+        for d in range(len(origin))
+    ]
+    return tuple(
+        range(at + sum(map(min, own)), at + sum(map(max, own)) + 1)
+        for at, own in zip(origin, ends, strict=True)
+    )
+
+
+def _skew(step: Step, box: Box, shapes: Shapes) -> Narrowed:
+    origin, moves = step.args["origin"], step.args["moves"]
+    need, first = (skewed_from(x, origin, moves) for x in (box, [run[:1] for run in box]))
+    places = [math.prod(sizes(need[d + 1 :])) for d in range(len(need))]
+    corner = [at.start - run.start for at, run in zip(first, need, strict=True)]
+    # Only a move that a box of one row never makes can be negative.
+    offset, *strides = (max(0, sum(map(operator.mul, x, places))) for x in (corner, *moves))
+
+    def compute(operands: Sequence[Any], _: torch.device) -> Tensor:
+        x = operands[0].contiguous()
+        return x.as_strided(sizes(box), strides, x.storage_offset() + offset)
+
+    return Narrowed(box, [need], compute)
+
+
 def _select(step: Step, box: Box, shapes: Shapes) -> Narrowed:
     dim = step.args["dim"]
     at = range(shapes[0][dim])[step.args["index"]]
@@ -152,7 +180,7 @@ def _pad(step: Step, box: Box, shapes: Shapes) -> Narrowed:
         x, value = operands[0], _filled(step.args["value"], operands) or 0
         if x is None:
             return torch.full(sizes(box), value, dtype=getattr(torch, step.dtype), device=device)
-        return torch.constant_pad_nd(x, amounts, value)
+        return torch.constant_pad_nd(x, amounts, value) if any(amounts) else x
 
     return Narrowed(box, [need if all(need) else None, *[()] * (len(shapes) - 1)], compute)
 
@@ -234,6 +262,7 @@ RULES: dict[str, Callable[[Step, Box, Shapes], Narrowed]] = {
     "eye": _eye,
     "dropout": _dropout,
     "slice": _slice,
+    "skew": _skew,
     "select": _select,
     "cat": _cat,
     "pad": _pad,

@@ -10,6 +10,7 @@ import torch
 
 from attn_rewrite.kernels.chunked.narrowing import Box, Narrowed, narrowed, sizes
 from attn_rewrite.kernels.chunked.program import Program, Step
+from attn_rewrite.kernels.chunked.skews import with_skews
 
 CPU_BUDGET, DEVICE_BUDGET = 2**24, 2**28  # bytes made for one block: a CPU's stay in its cache
 SMALLEST = 2**20  # bytes: below this, a block's calls cost more than its work
@@ -111,7 +112,7 @@ def _kept_blocks(plan: Plan) -> list[Block]:
 @lru_cache(256)
 def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
     """Blocks within `budget`, or as small as they can be."""
-    steps = program.bound(sizes)
+    steps = with_skews(program.bound(sizes))
     last, reduced = steps[-1], dict[int, int]()
     for m, labels in zip(last.operands, last.labels, strict=False) if last.combine else ():
         reduced |= {d: n for d, n in zip(labels, steps[m].shape, strict=True) if d is not None}
