@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
 
 
 def list_bytes(keys: int) -> int:
-    """For the keys with a vector to spare, and for two numbers about each block."""
+    """For the keys with two vectors to spare, and for two numbers about each block."""
     return 4 * (keys + BLOCK) + 8 * (keys // BLOCK + 1)
 
 

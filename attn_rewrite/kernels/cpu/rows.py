@@ -72,6 +72,7 @@ class Forward:
             self.weights[n].store(score)
             for lane in () if self.listing.by_age else loop(n, n + lanes):  # those are in cache
                 prefetch(task.v[chunk.keys[lane].load()], task.value_width)
+                prefetch(task.k[chunk.keys[lane + lanes].load()], task.width)
             top.set(ll.greatest(score, top.get()))
 
         maximum, shift, decay = raised(state.maximum.load(), ll.fold(ll.greatest, top.get()))
