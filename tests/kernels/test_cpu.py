@@ -218,3 +218,16 @@ def test_without_llvmlite_the_tiled_kernel_serves():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.strip() == "('tiled', True)", done.stderr
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(64, 2**14), (1, 2**14), (2**14, 64)])
+def test_long_sums_of_equal_terms_do_not_drift(queries, keys):
+    """As over the blank part of an image. Added one at a time, they are off by 2e-4."""
+    q, k, v = (torch.randn(1, 2, 1, 32).repeat(1, 1, n, 1) for n in (queries, keys, keys))
+    k[:, :, 0] *= 1.1
+    v.requires_grad_()
+    got = flash_attention(q, k, v)
+    want = (q.double() @ k.double().mT / 32**0.5).softmax(-1) @ v.double()
+    torch.testing.assert_close(got, want.float(), rtol=2e-5, atol=0)
+    gradients = (torch.autograd.grad(x.sum(), v) for x in (got, want))
+    torch.testing.assert_close(*gradients, rtol=2e-5, atol=0)

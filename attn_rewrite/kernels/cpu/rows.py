@@ -188,11 +188,11 @@ def _gather(
 ) -> None:
     """into = kept * into + weights @ matrix[keys]"""
     for column, count, whole in _pieces(width, lanes):
-        total = ll.Variable(into[column].load(whole) * kept)
+        total = ll.Variable(ll.value(0.0, lanes=whole))  # see `tiles._in_registers`
         for n in loop(chunk.length):
             row = read(matrix[chunk.keys[n].load()], column, count, lanes)
             total.set(ll.fma(weights[n].load(), row, total.get()))
-        into[column].store(total.get())
+        into[column].store(ll.fma(into[column].load(whole), kept, total.get()))
 
 
 def _scatter(x: Array, weights: Array, sums: Array, chunk: Chunk, width: int, lanes: int) -> None:

@@ -159,12 +159,9 @@ def _in_registers(
     words: Index,
 ) -> None:
     """The columns of `b` and `c` are vectors. Each word of `a` is spread over the lanes."""
-    lanes, sums = by.target.lanes, {}
-    for n in range(wide):
-        factor = kept[n * lanes].load(lanes) if isinstance(kept, Array) else None
-        for row in range(high):
-            start = ll.value(0.0, lanes=lanes) if kept is False else c[row, n].load(lanes)
-            sums[row, n] = ll.Variable(start if factor is None else start * factor)
+    lanes, places = by.target.lanes, ((row, n) for row in range(high) for n in range(wide))
+    # `c` joins last. Like terms that are added to it one by one all round the same way.
+    sums = {place: ll.Variable(ll.value(0.0, lanes=lanes)) for place in places}
     for step in loop(words):
         left, right = transposed(a)[step], b[step]
         vectors = [right[n].load(lanes) for n in range(wide)]
@@ -172,8 +169,11 @@ def _in_registers(
             word = left[row].load().spread(lanes)
             for n, vector in enumerate(vectors):
                 sums[row, n].set(by.add_product(sums[row, n].get(), word, vector))
-    for place, total in sums.items():
-        c[place].store(total.get())
+    for (row, n), total in sums.items():
+        x = total.get()
+        if isinstance(kept, Array):
+            x = ll.fma(c[row, n].load(lanes), kept[n * lanes].load(lanes), x)
+        c[row, n].store(x + c[row, n].load(lanes) if kept is True else x)
 
 
 class _BFloat(ir.Type):
