@@ -226,13 +226,22 @@ class Patches(nn.Module):
         return attend(self.embed(image).flatten(2).mT)
 
 
+def latents(image):
+    pixels = image.flatten(1, 2)
+    return (torch.ones(5, 3) @ pixels.mT).softmax(-1) @ pixels
+
+
 def pairs(z):
     return (z @ z.mT + z[..., 0].unsqueeze(1)).softmax(-1) @ z
 
 
 @pytest.mark.parametrize(
     ("model", "given", "scaled"),
-    [(Patches(), (2, 3, 64, 96), (2, 3, 128, 192)), (pairs, (1, 24, 24, 8), (1, 128, 128, 8))],
+    [
+        (Patches(), (2, 3, 64, 96), (2, 3, 128, 192)),
+        (pairs, (1, 24, 24, 8), (1, 128, 128, 8)),
+        (latents, (2, 48, 48, 3), (2, 128, 128, 3)),
+    ],
 )
 def test_axes_that_belong_together_are_scaled_together(model, given, scaled):
     found = with_length(Workload(model, (torch.randn(given),), {}, torch.device("cpu")))

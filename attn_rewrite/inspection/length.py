@@ -26,7 +26,7 @@ def with_length(workload: Workload) -> Workload:
             return _with_other_sides(guess)
         if grows is not None and next(iter(axes.values())) != (0,):  # which is else the batch
             accepted.append(guess)
-    return accepted[0] if accepted else workload
+    return _with_other_sides(accepted[0]) if accepted else workload
 
 
 def _grows(guess: Workload) -> bool | None:
@@ -46,7 +46,10 @@ def _with_other_sides(guess: Workload) -> Workload:
     (name, axes), *_ = guess.axes.items()
     shape = guess.inputs[name].shape
     others = [d for d in range(1, len(shape)) if len(shape) > 3 and d not in axes and shape[d] > 4]
-    sides = [d for d in others if _grows(replace(guess, axes={name: (d,)}))]
+    growth = {d: _grows(replace(guess, axes={name: (d,)})) for d in others}
+    # Under a few latent queries nothing grows faster than the input, and only a square tells.
+    square = [d for d in others if growth[d] is not None and shape[d] == shape[axes[0]]]
+    sides = [d for d in others if growth[d] or d in square]
     return replace(guess, axes={**guess.axes, name: (*axes, *sides)})
 
 

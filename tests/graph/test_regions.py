@@ -213,6 +213,89 @@ def test_no_write_is_replaced_by_a_copy(function):
     assert Compiled(function).matches_eager(*(x.detach() for x in qkv(N))).sites
 
 
+def gated(scores):
+    return scores.sigmoid().cumsum(-1) / N
+
+
+def mixes_heads_with_a_bias(q, k, v):
+    mixed = F.linear((q @ k.mT).permute(0, 2, 3, 1), k[0, :, 0, :3], v[0, 0, 0, :3])
+    return mixed.permute(0, 3, 1, 2).softmax(-1) @ v
+
+
+def scattered_indices(q, k, v):
+    """Indices that a slice separates put their dimensions in front."""
+    table, by_age = k[:, :, :9, :2].transpose(1, 2), ages(N).clamp(-4, 4) + 4
+    bias = table[:, by_age, :, by_age % 2].permute(2, 3, 0, 1)
+    return gated(q @ k.mT + bias) @ v
+
+
+STEPS = {
+    "detach": lambda q, k, v: gated((s := q @ k.mT) * s.detach()) @ v,
+    "every other key": lambda q, k, v: gated(q @ k.mT)[..., 1::2] @ v[:, :, 1::2],
+    "padded with ones": lambda q, k, v: F.pad(gated(q @ k.mT)[..., 2:], (1, 1), value=1.0) @ v,
+    "biased product": mixes_heads_with_a_bias,
+    "scattered indices": scattered_indices,
+}
+
+
+@pytest.mark.parametrize("function", STEPS.values(), ids=STEPS)
+def test_a_step_in_blocks_keeps_its_meaning(function, monkeypatch):
+    monkeypatch.setattr(plan, "SMALLEST", 2**15)
+    assert assert_fused(function, *qkv(N)).kernel == "chunked"
+
+
+def test_a_bias_is_added_once_however_the_sum_is_cut(monkeypatch):
+    def attention(q, k, v):
+        return torch.baddbmm(q[:, :1], (q @ k.mT).sigmoid(), v)
+
+    monkeypatch.setattr(plan, "CPU_BUDGET", 2**9)
+    assert assert_fused(attention, *qkv(N, batch=(1,))).kernel == "chunked"
+
+
+def test_half_precision_sums_of_blocks_do_not_round(monkeypatch):
+    monkeypatch.setattr(plan, "CPU_BUDGET", 2**10)
+    compiled, q = (
+        Compiled(lambda q: (q @ q.mT).sigmoid().sum(), strict=True),
+        torch.zeros(1, 512, 8),
+    )
+    assert compiled(q.bfloat16()) == 512 * 512 / 2
+    assert [site.kernel for site in compiled.sites] == ["chunked"]
+
+
+def overwrites_its_queries(q, k, v):
+    q = q * 2
+    s = q @ k.mT
+    q.add_(1)
+    return gated(s) @ v + q
+
+
+def hooks_its_weights(q, k, v):
+    p = gated(q @ k.mT)
+    p.register_hook(lambda grad: grad * 2)
+    return p @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "trains", "code"),
+    [
+        (overwrites_its_queries, False, "input-overwritten"),
+        (hooks_its_weights, True, "weights-escape"),
+    ],
+)
+def test_a_region_that_would_miss_an_effect_is_declined(function, trains, code):
+    args = (x.requires_grad_(trains) for x in qkv(N))
+    assert [site.code for site in Compiled(function).matches_eager(*args).sites] == [code]
+
+
+def test_a_kernel_is_kept_where_blocks_would_store_as_much():
+    def attention(q, k, v, table):
+        by_key = (k @ table.mT).gather(-1, (ages(N) + N).expand(2, 3, N, N))
+        return (q @ k.mT + by_key.mT).softmax(-1) @ v
+
+    (site,) = Compiled(attention).matches_eager(*qkv(N), leaf(2 * N, 8)).sites
+    assert (site.kernel, site.code) == ("cpu", "stays-quadratic")
+
+
 def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         assert assert_fused(shifted, *qkv(N)).kernel == "chunked"

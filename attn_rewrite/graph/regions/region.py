@@ -18,7 +18,7 @@ from attn_rewrite.graph.regions.pairs import Pairs
 from attn_rewrite.graph.regions.rules import Rule, fake_of, shape_of
 from attn_rewrite.graph.site import RefusedError, Region
 from attn_rewrite.graph.splice import attached
-from attn_rewrite.internals import symbolics, trees
+from attn_rewrite.internals import operators, symbolics, trees
 from attn_rewrite.kernels.chunked.plan import plan_for
 from attn_rewrite.kernels.chunked.program import Program, Step
 from attn_rewrite.spec.expr import dtype_name
@@ -164,6 +164,8 @@ class _Builder:
         return None
 
     def _blocked(self, node: Node) -> RefusedError:
+        if operators.is_hook(node.target):
+            node = node.all_input_nodes[0]
         if self.pairs.rule(node) and self.effects.is_observed(node):
             return RefusedError("weights-escape", f"{nodes.described(node)} has a gradient hook")
         if fake_of(node) is not None and not all(map(nodes.is_plain, node.all_input_nodes)):
