@@ -158,3 +158,13 @@ def test_torchscript_is_given_plain_tensors(way):
     args, function = inputs(True), torch.jit.script(scripted)
     got, want = (function(f(*args)[1]) for f in (way(attend, strict=True), attend))
     assert_close(*(torch.autograd.grad(x, args[0]) for x in (got, want)))
+
+
+def test_weights_returned_with_a_view_of_them_still_share_memory(way):
+    def with_a_view(q, k, v):
+        p = (q @ k.mT / 3).softmax(-1)
+        return p @ v, p, p[0]
+
+    _, p, first = way(with_a_view)(*(x.detach() for x in qkv(N)))
+    first.zero_()
+    assert not p[0].any() and p[1].all()

@@ -398,3 +398,21 @@ def test_batched_gradients():
     )
     assert fused.sites
     assert_close(got, want)
+
+
+def test_dropout_in_place_changes_the_weights():
+    def attention(q, k, v):
+        p = (q @ k.mT / 3).softmax(-1)
+        F.dropout(p, 0.25, inplace=True)
+        return p @ v
+
+    q, k, _ = (x.detach() for x in qkv(N, batch=(1, 2)))
+    fused = Fused(attention, strict=True)
+    assert 0.24 < (fused(q, k, torch.eye(N)) == 0).float().mean() < 0.26
+    assert [site.verified for site in fused.sites] == [True]
+
+
+def test_logits_are_not_recorded():
+    weight, seen = nn.Parameter(torch.randn(N, 8)), []
+    Fused(lambda x: seen.append(type(x @ weight.T)))(torch.randn(2, N, 8))
+    assert seen == [torch.Tensor]

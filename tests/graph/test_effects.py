@@ -284,3 +284,13 @@ def test_a_factor_that_eager_copies_may_be_overwritten(way, written):
     fast = way(plain, strict=True)
     torch.testing.assert_close(gradients(fast), gradients(plain), rtol=1e-4, atol=1e-4)
     assert [site.verified for site in fast.sites] == [True]
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_the_caller_may_write_the_result_before_backward(compiler):
+    def gradients(function):
+        return torch.autograd.grad(function(*args).add_(args[0]).square().sum(), args)
+
+    args, compiled = qkv(), Compiled(plain, compiler=compiler, strict=True)
+    torch.testing.assert_close(gradients(compiled), gradients(plain), rtol=1e-4, atol=1e-4)
+    assert [site.verified for site in compiled.sites] == [True]
