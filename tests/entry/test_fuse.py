@@ -406,9 +406,10 @@ def test_dropout_in_place_changes_the_weights():
         F.dropout(p, 0.25, inplace=True)
         return p @ v
 
-    q, k, _ = (x.detach() for x in qkv(N, batch=(1, 2)))
-    fused = Fused(attention, strict=True)
-    assert 0.24 < (fused(q, k, torch.eye(N)) == 0).float().mean() < 0.26
+    fused, ones = Fused(attention, strict=True), torch.ones(1, 2, N, 8)
+    kept = fused(ones, ones, ones) * 0.75  # of each row's equal weights
+    assert kept.mean() == pytest.approx(0.75, abs=0.01)
+    assert kept.std() == pytest.approx((0.75 * 0.25 / N) ** 0.5, rel=0.2)
     assert [site.verified for site in fused.sites] == [True]
 
 

@@ -244,6 +244,13 @@ def test_a_step_in_blocks_keeps_its_meaning(function, monkeypatch):
     assert assert_fused(function, *qkv(N)).kernel == "chunked"
 
 
+def test_what_a_region_detaches_gets_no_gradient():
+    compiled, (q, k, v) = Compiled(lambda q, k, v: gated((q @ k.mT).detach()) @ v), qkv(N)
+    compiled(q, k, v).sum().backward()
+    assert [site.kernel for site in compiled.sites] == ["chunked"]
+    assert q.grad is k.grad is None and v.grad.any()
+
+
 def test_a_bias_is_added_once_however_the_sum_is_cut(monkeypatch):
     def attention(q, k, v):
         return torch.baddbmm(q[:, :1], (q @ k.mT).sigmoid(), v)

@@ -231,3 +231,14 @@ def test_long_sums_of_equal_terms_do_not_drift(queries, keys):
     torch.testing.assert_close(got, want.float(), rtol=2e-5, atol=0)
     gradients = (torch.autograd.grad(x.sum(), v) for x in (got, want))
     torch.testing.assert_close(*gradients, rtol=2e-5, atol=0)
+
+
+def test_tasks_that_share_a_bias_never_add_to_one_entry(planning):
+    planning(4)
+    q, bias = (torch.randn(shape, requires_grad=True) for shape in ((4, 2, 128, 16), (128,)))
+    plans, run_plan = [], launch._run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "_run", lambda *args: (plans.append(args[0]), run_plan(*args)))
+        flash_attention(q, q, q, bias=bias).sum().backward()
+    ((shape, _),) = plans[-1].gradients().values()
+    assert [*shape[:2]] == plans[-1].division.parallel == [4, 2]
