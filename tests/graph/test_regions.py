@@ -276,6 +276,10 @@ def overwrites_its_queries(q, k, v):
     return gated(s) @ v + q
 
 
+# The oldest Dynamo turns a hook into a custom function, which is a step like any other.
+HOOKED = "not-row-wise" if torch.__version__ < "2.12" else "weights-escape"
+
+
 def hooks_its_weights(q, k, v):
     p = gated(q @ k.mT)
     p.register_hook(lambda grad: grad * 2)
@@ -286,7 +290,7 @@ def hooks_its_weights(q, k, v):
     ("function", "trains", "code"),
     [
         (overwrites_its_queries, False, "input-overwritten"),
-        (hooks_its_weights, True, "weights-escape"),
+        (hooks_its_weights, True, HOOKED),
     ],
 )
 def test_a_region_that_would_miss_an_effect_is_declined(function, trains, code):
