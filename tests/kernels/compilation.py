@@ -49,8 +49,10 @@ def summed_groups():
 def narrow_widths():
     """The widths that Triton 3.6's assembler gets wrong, and the faults in what was launched."""
     case = replace(CASES["odd_widths"], width=24, value_width=8, dtype=torch.float16)
-    attempts = driver.attempts_at(case.problem("cpu", 16), "sm_90", None)
-    attempts += driver.attempts_at(CASES["odd_widths"].problem("cpu", 16), "sm_90", None)
+    attempts = []
+    for problem in case.problem("cpu", 16), CASES["odd_widths"].problem("cpu", 16):
+        tuned = replace(problem.spec, tuning=(0, 128, 64, 3, 8))  # the shipped tiles are spared
+        attempts += driver.attempts_at(replace(problem, spec=tuned), "sm_90", None)
     launched = [x.binary for x in attempts if not x.refusal]
     faults = [[*hazards.faults(hazards.parse(hazards.disassembly(x)))] for x in launched]
     return {"refused": [x.refusal for x in attempts if x.refusal], "faults": faults}
