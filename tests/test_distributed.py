@@ -114,6 +114,7 @@ def rank_main(rank, store):
 
 
 @pytest.mark.skipif(not dist.is_gloo_available(), reason="needs gloo")
+@pytest.mark.slow
 def test_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)

@@ -82,6 +82,7 @@ def test_nothing_of_the_users_changes(tool, through_closure):
 
 
 @BOTH
+@pytest.mark.slow
 def test_any_number_of_calls_leave_the_users_compilations_alone(tool):
     graphs = []
     model = Broken(16, 16)
@@ -132,6 +133,7 @@ def test_an_absent_gpu_is_predicted_for():
     assert report.sites[0].verified
 
 
+@pytest.mark.slow
 def test_the_models_own_limit_bounds_the_plan():
     inspector = Inspector(train=False, budget="1GB", lengths=[64, 301])
     report = inspector.inspect(Positions(), torch.randn(2, 32, 16))
@@ -152,6 +154,7 @@ def test_checks_on_values_are_taken_to_pass():
     assert report.sites[0].verified and "checks to pass" in str(report)
 
 
+@pytest.mark.slow
 def test_a_model_that_reads_values_is_extrapolated():
     def guarded(x):
         return attend(x) if x.abs().max().item() < 100 else x

@@ -50,18 +50,21 @@ def test_the_standard_example():
     assert float(python("examples/standard_attention.py").split()[-1]) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_equivalence_example():
     assert " passed" in python(
         "-m", "pytest", "-p", "no:cacheprovider", "examples/test_equivalence.py"
     )
 
 
+@pytest.mark.slow
 def test_the_distributed_example():
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     output = python(*launch, "--nproc-per-node", 2, "examples/distributed.py")
     assert output.count("verified: True") == 2
 
 
+@pytest.mark.slow
 def test_the_classifier_example(tmp_path):
     yaml = pytest.importorskip("yaml")
     config = yaml.safe_load((ROOT / "examples/classifier/full.yaml").read_text())

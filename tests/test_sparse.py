@@ -71,6 +71,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("kernel", ["auto", "triton"])
+@pytest.mark.slow
 def test_a_changed_mask_takes_effect_at_once(kernel):
     if kernel == "triton":
         pytest.importorskip("triton")

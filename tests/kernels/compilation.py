@@ -8,6 +8,7 @@ It prints JSON.
 import json
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -47,15 +48,24 @@ def summed_groups():
 
 
 def narrow_widths():
-    """The widths that Triton 3.6's assembler gets wrong, and the faults in what was launched."""
+    """Widths that Triton 3.6's assembler has got wrong, and the faults in what was launched."""
     case = replace(CASES["odd_widths"], width=24, value_width=8, dtype=torch.float16)
-    attempts = []
-    for problem in case.problem("cpu", 16), CASES["odd_widths"].problem("cpu", 16):
-        tuned = replace(problem.spec, tuning=(0, 128, 64, 3, 8))  # the shipped tiles are spared
-        attempts += driver.attempts_at(replace(problem, spec=tuned), "sm_90", None)
+    attempts = driver.attempts_at(case.problem("cpu", 16), "sm_90", None)
+    attempts += driver.attempts_at(CASES["odd_widths"].problem("cpu", 16), "sm_90", None)
     launched = [x.binary for x in attempts if not x.refusal]
-    faults = [[*hazards.faults(hazards.parse(hazards.disassembly(x)))] for x in launched]
-    return {"refused": [x.refusal for x in attempts if x.refusal], "faults": faults}
+    return [[*hazards.faults(hazards.parse(hazards.disassembly(x)))] for x in launched]
+
+
+def miscompiled():
+    """Whether each attempt used Hopper's product and was refused, if the scan faults them all."""
+
+    def check(binary):
+        if "wgmma" in binary.asm["ptx"]:
+            raise hazards.MiscompiledError("a fault")
+
+    with mock.patch.object(hazards, "check", check):
+        attempts = driver.attempts_at(CASES["odd_widths"].problem("cpu", 16), "sm_90", None)
+    return [["wgmma" in x.binary.asm["ptx"], x.refusal] for x in attempts]
 
 
 def every_operation(family):

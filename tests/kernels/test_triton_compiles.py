@@ -11,7 +11,7 @@ import torch
 
 from attn_rewrite.kernels.triton import tiles
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a real driver is in the way")
 
 FEATURES = {
@@ -66,9 +66,8 @@ def test_core_features_sum_groups_of_heads():
 
 
 def test_core_features_launch_nothing_miscompiled():
-    found = compiled("narrow_widths")
-    assert found["faults"] == [[], []]
-    assert found["refused"] or not triton.__version__.startswith("3.6")
+    assert compiled("narrow_widths") == [[], []]
+    assert compiled("miscompiled") == [[True, "a fault"], [False, None]]
 
 
 @pytest.mark.slow
