@@ -60,6 +60,7 @@ def test_arguments_go_to_the_model_whatever_their_names():
     assert "1 of 1 site rewritten" in str(report)
 
 
+@pytest.mark.slow
 def test_the_mode_follows_the_model_unless_it_is_given():
     model, x = StandardAttention(16, 2), torch.randn(2, 32, 16)
     assert "dropout" in attn_rewrite.inspect(model, x).sites[0].recognised

@@ -66,6 +66,7 @@ def pretrained(auto, name, side="right"):
     return model.eval(), dict(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @pytest.mark.parametrize(
     ("auto", "name", "sites"),

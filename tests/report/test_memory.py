@@ -58,6 +58,7 @@ def test_a_measured_peak_counts_what_is_held_at_once(device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("train", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("make", [standard, half_precision, encoder_layer, gpt2, bert])
+@pytest.mark.slow
 def test_predictions_are_within_a_tenth(make, train, device):
     model, x = make()
     x = torch.cat([x] * 8) if device == "cuda" else x  # its libraries take a few MB at any size
