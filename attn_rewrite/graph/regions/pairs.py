@@ -127,14 +127,14 @@ class Pairs:
             for dim, (low, high) in known[x].dims.items() if x in known else ():
                 if (label := labels[dim]) is not None:
                     shares.setdefault(label, (low, high / _sizes(x)[dim]))
+        axes = {d: size for d, size in enumerate(_sizes(node)) if d in shares}
         for x, labels in tensors:
             at = {d: shares[label] for d, label in enumerate(labels) if label in shares}
             dims = {d: (low, max(low, share * _sizes(x)[d])) for d, (low, share) in at.items()}
-            lacks = [size for d, size in enumerate(_sizes(node)) if d in shares and d not in labels]
-            # A lookup reads its table whole. One as long as the axis that it lacks stands for it.
-            tables = {d: (1, size) for d, size in enumerate(_sizes(x)) if labels[d] is None}
-            if dims and lacks:
-                dims |= {d: run for d, run in tables.items() if run[1] >= max(2, *lacks)}
+            if dims and (lacks := [size for d, size in axes.items() if d not in labels]):
+                # A lookup reads its table whole. One as long as an axis it lacks stands for that.
+                whole = ((d, size) for d, size in enumerate(_sizes(x)) if labels[d] is None)
+                dims |= {d: (1, size) for d, size in whole if size >= max(2, *lacks)}
             yield x, Span(dims, least)
 
     def _spans_features(self, node: Node) -> bool:

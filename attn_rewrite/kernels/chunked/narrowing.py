@@ -33,6 +33,10 @@ def sizes(box: Box) -> list[int]:
     return [len(run) for run in box]
 
 
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
 def _aligned(step: Step, box: Box, shapes: Shapes) -> list[Box]:
     return [
         tuple(
@@ -137,7 +141,7 @@ def skewed_from(box: Sequence[range], origin: Sequence[int], moves: Shapes) -> B
 def _skew(step: Step, box: Box, shapes: Shapes) -> Narrowed:
     origin, moves = step.args["origin"], step.args["moves"]
     need, first = (skewed_from(x, origin, moves) for x in (box, [run[:1] for run in box]))
-    places = [math.prod(sizes(need[d + 1 :])) for d in range(len(need))]
+    places = dense_strides(sizes(need))
     corner = [at.start - run.start for at, run in zip(first, need, strict=True)]
     # Only a move that a box of one row never makes can be negative.
     offset, *strides = (max(0, sum(map(operator.mul, x, places))) for x in (corner, *moves))
@@ -246,8 +250,7 @@ def _ends(box: Box, shape: Sequence[int]) -> tuple[int, int]:
 def _covering(first: int, last: int, shape: Sequence[int]) -> tuple[list[range], int, int]:
     """The smallest box without gaps that holds two flat positions, and its own flat run."""
     box: list[range] = []
-    for dim, size in enumerate(shape):
-        inner = math.prod(shape[dim + 1 :])
+    for size, inner in zip(shape, dense_strides(shape), strict=True):
         within_one = all(len(run) == 1 for run in box)
         low, high = first // inner % size, last // inner % size
         box.append(range(low, high + 1) if within_one else range(size))

@@ -3,14 +3,13 @@
 Step by step, a block would need whole rows of what they shift. Together they need only a band.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from attn_rewrite.internals import dispatch
-from attn_rewrite.kernels.chunked.narrowing import skewed_from
+from attn_rewrite.kernels.chunked.narrowing import dense_strides, skewed_from
 from attn_rewrite.kernels.chunked.program import Step
 
 
@@ -29,7 +28,7 @@ def _skew(last: Step, steps: Sequence[Step]) -> Step | None:
         chain.insert(0, source)
     if (view := _view(source.shape, chain)) is None:
         return None
-    places = [math.prod(source.shape[d + 1 :]) for d in range(len(source.shape))]
+    places = dense_strides(source.shape)
     origin = [view.storage_offset() // p % n for p, n in zip(places, source.shape, strict=True)]
     moves = [
         _nearest(stride * (n > 1), places)
