@@ -18,7 +18,7 @@ LAYERS = [
     ["spec"],
     ["kernels.problem"],
     ["kernels.schedule", "kernels.kernel"],
-    ["kernels.dropout", "kernels.derivatives", "kernels.storage"],
+    ["kernels.derivatives", "kernels.storage"],
     ["kernels.tiled", "kernels.triton", "kernels.cpu", "kernels.chunked", "kernels.survey"],
     ["kernels.sdpa"],
     ["kernels"],

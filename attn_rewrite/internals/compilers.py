@@ -1,7 +1,7 @@
 """Inductor and AOTAutograd."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,15 @@ def inductor(module: GraphModule, inputs: Sequence[Any], config: dict[str, Any])
 
     _keep_roundings_on_cpus()
     return compile_fx(module, inputs, config_patches=config)
+
+
+@cache
+def decompose_in_inductor(op: Any, steps: Callable[..., torch.Tensor]) -> None:
+    """Have Inductor compile `steps` in place of our `op`, so that it can fuse them with others."""
+    from torch._inductor import decomposition
+
+    decomposition.decompositions[op] = steps
+    decomposition.fast_random_decomps.cache_clear()  # a copy of that table
 
 
 @cache

@@ -14,15 +14,25 @@ def dropout(x: Expr, p: float, seed: Expr, row: Expr, column: Expr) -> Expr:
     """`x` dropped with probability `p`. `row` and `column` are int64s that name the element."""
     if p == 1:
         return call("mul", x, 0)
+    threshold, scale = threshold_and_scale(p)
+    return thresholded(x, const(threshold, torch.int32), const(scale, x.dtype), seed, row, column)
+
+
+def threshold_and_scale(p: float) -> tuple[int, float]:
+    """The least int32 hash of an element that is kept, and what that element is multiplied by."""
+    return min(round(p * 2**32), 2**32 - 1) - 2**31, 1 / (1 - p) if p < 1 else 0.0
+
+
+def thresholded(x: Expr, threshold: Expr, scale: Expr, seed: Expr, row: Expr, column: Expr) -> Expr:
+    """As `dropout`, with the rate as two expressions, which may differ from call to call."""
     row_key = _mixed(call("add", seed, row))
     column_key = _mixed(call("sub", call("not", seed), column))
     multiplier = call("or", cast(call("shr", row_key, 32), torch.int32), 1)
     bits = call("xor", cast(row_key, torch.int32), cast(column_key, torch.int32))
     bits = call("mul", bits, multiplier)
     bits = call("mul", call("xor", bits, call("shr", bits, 15)), 0x2C1B3C6D)
-    kept = call("le", min(round(p * 2**32), 2**32 - 1) - 2**31, bits)
     # A product, not a choice: a dropped NaN stays NaN, as in eager.
-    return call("mul", x, call("where", kept, const(1 / (1 - p), x.dtype), const(0, x.dtype)))
+    return call("mul", x, call("where", call("le", threshold, bits), scale, const(0, x.dtype)))
 
 
 def _mixed(x: Expr) -> Expr:

@@ -5,14 +5,16 @@
 It prints JSON.
 """
 
+import itertools
 import json
+import re
 import sys
 from dataclasses import replace
 from unittest import mock
 
 import torch
 
-from attn_rewrite.kernels.triton import hazards, tiles
+from attn_rewrite.kernels.triton import hazards, kernel, tiles
 from bench import compiler_report, launching
 from bench.variants import problem_of
 from tests.kernels import driver, operations
@@ -76,6 +78,18 @@ def every_operation(family):
                 arguments = operations.arguments(expr, torch.tensor(values, dtype=dtype))
                 names.append(operations.apply.warmup(*arguments, grid=(1,)).name)
     return names
+
+
+def stored_dropout(family):
+    """How many kernels ten calls launch, how many binaries those are, and if all use vectors."""
+    tensors = [torch.zeros(2, 3, 40, 128, dtype=x) for x in (torch.bfloat16, torch.float64)]
+    tensors += [tensors[0].half().transpose(1, 2), tensors[0].float()[..., :120]]
+    tensors.append(torch.zeros(5, 104, dtype=torch.bfloat16))  # the first one's binary serves
+    with driver.card(family), driver.watched() as attempts:
+        for x, p in itertools.product(tensors, (0.1, 0.7)):
+            kernel.dropout(x, p, torch.tensor(1))
+    in_vectors = all(re.search(r"st\.global\.v[248]", x.binary.asm["ptx"]) for x in attempts)
+    return len(attempts), len({x.binary.hash for x in attempts}), in_vectors
 
 
 def report(kind):

@@ -54,6 +54,11 @@ def test_features(family):
     assert not compiled("cases", family, 16, *FEATURES[family])[-1]["refusal"]
 
 
+@pytest.mark.parametrize("family", ["sm_90", pytest.param("sm_80", marks=pytest.mark.slow)])
+def test_stored_dropout_compiles_once_for_any_rate_and_length(family):
+    assert compiled("stored_dropout", family) == [10, 4, True]
+
+
 def test_core_features():
     """A quick sample of the above, for other versions of Triton."""
     names = ["left_padding_half", "decoding_stored_with_sink", "logsparse_composed", "t5_buckets"]

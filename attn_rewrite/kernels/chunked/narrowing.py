@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attn_rewrite.internals import operators
 from attn_rewrite.kernels.chunked.program import Operand, Step
-from attn_rewrite.kernels.dropout import dropped
+from attn_rewrite.kernels.schedule.dropout import dropped
 
 Box = tuple[range, ...]
 Shapes = Sequence[Sequence[int]]  # of a step's operands
@@ -103,7 +103,9 @@ def _eye(step: Step, box: Box, shapes: Shapes) -> Narrowed:
 def _dropout(step: Step, box: Box, shapes: Shapes) -> Narrowed:
     def compute(operands: Sequence[Any], _: torch.device) -> Tensor:
         x, seed = operands
-        return dropped(x, step.args["p"], seed, box, step.shape)
+        if not step.args["p"]:
+            return x
+        return dropped(x, step.args["p"], seed, [run.start for run in box], step.shape)
 
     return Narrowed(box, [box, ()], compute)
 

@@ -30,12 +30,12 @@ def obstacle(problem: Problem) -> str | None:
             return f"it takes CPU tensors, and one is on {x.device}"
         if x.dtype not in _OPERANDS:
             return f"it does not read {dtype_name(x.dtype)}"
-    return _unavailable()
+    return host_obstacle()
 
 
 def speed(problem: Problem) -> Speed:
     """PyTorch's kernel can use a matrix unit, Intel's or Apple's, given enough queries."""
-    if not problem.q.is_cpu or _unavailable():
+    if not problem.q.is_cpu or host_obstacle():
         return Speed.UNSUITED
     if symbolics.known(problem.q.shape[-1] + problem.v.shape[-1] > 2 * WIDEST):
         return Speed.UNSUITED
@@ -58,6 +58,10 @@ def backward(
     return _module("launch").backward(problem, out, statistics, grad_out, wanted)
 
 
+def dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
+    return _module("dropout").dropout(x, p, seed)
+
+
 def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) -> int:
     return _module("launch").workspace(problem, grad_out, wanted)
 
@@ -72,7 +76,7 @@ def _module(name: str) -> ModuleType:
 
 
 @cache
-def _unavailable() -> str | None:
+def host_obstacle() -> str | None:
     try:
         host = _module("target").host()
     except (ImportError, OSError) as error:

@@ -54,6 +54,12 @@ def checksum(words: Tensor, mixers: tuple[int, int]) -> Tensor:
     return checksum.checksum(words, mixers)
 
 
+def dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
+    from attn_rewrite.kernels.triton import dropout
+
+    return dropout.dropout(x, p, seed)
+
+
 def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) -> int:
     if grad_out is None:
         return 0
