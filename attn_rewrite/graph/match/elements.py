@@ -17,8 +17,9 @@ from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, n
 from attn_rewrite.graph.splice import attached, free_symbols
 from attn_rewrite.internals import symbolics
 from attn_rewrite.kernels.dropout import draw_seed
+from attn_rewrite.kernels.schedule.dropout import scale_on, threshold_on
 from attn_rewrite.spec.algebra import SMALL, call, cast, const
-from attn_rewrite.spec.dropout import dropout
+from attn_rewrite.spec.dropout import dropout, thresholded
 from attn_rewrite.spec.expr import Expr, widened
 
 CONVERSIONS = frozenset({"to", "to_copy", "type_as", "lift_fresh_copy", "lift_fresh", "detach"})
@@ -195,9 +196,21 @@ def _dropout(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -> 
         raise OpaqueError("is random")
     leading = tuple(digit for dimension in index[:-1] for digit in dimension)
     row, column = (cast(lower.positions.of(part), torch.int64) for part in (leading, index[-1]))
-    factor = dropout(const(1, x.dtype), p, lower.load(seed_of(node), ()), row, column)
+    one, seed = const(1, x.dtype), lower.load(seed_of(node), ())
+    if is_tensor(p):
+        factor = thresholded(one, *_loaded_rate(lower, node, p, x.dtype), seed, row, column)
+    else:
+        factor = dropout(one, p, seed, row, column)
     lower.dropouts.append(factor)
     return call("mul", x, factor)
+
+
+def _loaded_rate(lower: Lowerer, node: Node, p: Node, as_type: torch.dtype) -> tuple[Expr, Expr]:
+    """A dropout's threshold and scale, which the graph computes from the tensor `p`."""
+    device = value(node).device
+    threshold = attached(node, node, "threshold", partial(threshold_on, device), p)
+    scale = attached(node, node, ("scale", as_type), partial(scale_on, device, as_type), p)
+    return lower.load(threshold, ()), lower.load(scale, ())
 
 
 _RULES: dict[str, Callable[[Lowerer, Node, Index, dict[str, Any]], Expr]] = {

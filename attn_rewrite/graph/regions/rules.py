@@ -253,10 +253,13 @@ def _scatter(node: Node, args: Args) -> Rule | None:
 
 
 def _dropout(node: Node, args: Args) -> Rule | None:
-    x = node.all_input_nodes[0]
-    if not isinstance(args["p"], float | int):
+    x, p = node.all_input_nodes[0], args["p"] if args["train"] else 0
+    labels: list[Labels] = [range(len(shape_of(x)))]
+    if nodes.is_tensor(p):
+        labels.append([])
+    elif not isinstance(p, float | int):
         return None
-    return Rule("dropout", {"self": x, "p": args["p"] * args["train"]}, [range(len(shape_of(x)))])
+    return Rule("dropout", {"self": x, "p": p}, labels)
 
 
 def _each(names: str, rule: Callable[[Node, Args], Rule | None]) -> dict[str, Any]:

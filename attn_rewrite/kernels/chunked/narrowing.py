@@ -102,12 +102,12 @@ def _eye(step: Step, box: Box, shapes: Shapes) -> Narrowed:
 
 def _dropout(step: Step, box: Box, shapes: Shapes) -> Narrowed:
     def compute(operands: Sequence[Any], _: torch.device) -> Tensor:
-        x, seed = operands
-        if not step.args["p"]:
+        x, p, seed = operands[0], _filled(step.args["p"], operands), operands[-1]
+        if step.args["p"] == 0:
             return x
-        return dropped(x, step.args["p"], seed, [run.start for run in box], step.shape)
+        return dropped(x, p, seed, [run.start for run in box], step.shape)
 
-    return Narrowed(box, [box, ()], compute)
+    return Narrowed(box, [box, *(() for _ in shapes[1:])], compute)
 
 
 def _with(box: Box, dim: int, run: range) -> Box:
