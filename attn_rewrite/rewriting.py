@@ -15,6 +15,7 @@ from attn_rewrite.graph.normalise import targets
 from attn_rewrite.graph.normalise.pipeline import normalise
 from attn_rewrite.graph.replace.fusion import Chunking, Fusion, Symbols, problems, symbols_of
 from attn_rewrite.graph.replace.rebuild import replace
+from attn_rewrite.graph.seeding import seed_dropouts
 from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced
 from attn_rewrite.graph.splice import fake_symbols
 from attn_rewrite.internals import ambient, dispatch, dynamo, operators
@@ -49,8 +50,9 @@ class Rewriting:
         self.report = Report()
         self._candidates: list[Candidate] = []
         self._deferred: list[Region] = []
+        self._has_seeded = False  # whether a dropout draws our stream, even if nothing is fused
         softmaxes = targets.softmaxes(module)
-        if not (softmaxes or targets.births(module)):
+        if not (softmaxes or targets.births(module) or targets.may_drop_weights(module)):
             return
         if any(map(operators.is_function_transform, module.graph.nodes)):
             self._decline(softmaxes, "inside-transform", "it runs under a torch.func transform")
@@ -87,7 +89,7 @@ class Rewriting:
     def result(self, owns_inputs: bool = False, portable: bool = False) -> GraphModule:
         """With `portable`, the kernels are chosen where the graph runs."""
         if not self.candidates:
-            return self.module
+            return self._unfused()
         replacements = [*(c.replacement for c in self.candidates), *map(Chunking, self._deferred)]
         if portable:
             replacements = [
@@ -99,7 +101,7 @@ class Rewriting:
         except Exception as error:
             for candidate in self.candidates:
                 candidate.drop("trace-failed", explained("the graph could not be rebuilt", error))
-            return self.module
+            return self._unfused()
 
     def announce(self) -> None:
         """Log every site, enforce `strict`, and warn once about our own faults."""
@@ -115,9 +117,21 @@ class Rewriting:
         if unfused and self.options.strict:
             raise UnfusedError(_listed(unfused))
 
+    def _unfused(self) -> GraphModule:
+        """The graph with no site replaced. Its weights are dropped as a fused site's would be."""
+        if not self._has_seeded:
+            return self.module
+        try:
+            with ambient.unobserved():
+                return replace(self.traced, [], self.mode)
+        except Exception:
+            logger.debug("the graph could not be rebuilt with its seeds", exc_info=True)
+            return self.module
+
     def _find(self, inputs: Sequence[Any], defers: bool) -> None:
         self.traced, self.mode = normalise(self.module, inputs)
         graph = self.traced.graph
+        self._has_seeded = seed_dropouts(graph, self.mode, self._is_excluded)
         self._symbols: Symbols = fake_symbols(graph)
         self._needs_grad = Effects(graph).needs_grad
         with self.mode:
@@ -129,8 +143,11 @@ class Rewriting:
         nested = [node for node in targets.softmaxes(self.traced) if node.graph is not graph]
         self._decline(nested, "inside-transform", "it is inside a custom function or a branch")
 
+    def _is_excluded(self, node: Node) -> bool:
+        return is_named(nodes.module_path(node), self.options.exclude)
+
     def _veto(self, site: Replaced) -> RefusedError | None:
-        if is_named(nodes.module_path(site.output), self.options.exclude):
+        if self._is_excluded(site.output):
             return _EXCLUDED
         if not self._symbols.keys() >= set(symbols_of(site)):
             return RefusedError("unsupported-tensor", "one of its sizes is not known to the graph")
@@ -154,7 +171,7 @@ class Rewriting:
         return report
 
     def _declined(self, refusal: Refusal) -> SiteReport:
-        if is_named(nodes.module_path(refusal.anchor), self.options.exclude):
+        if self._is_excluded(refusal.anchor):
             refusal = Refusal(refusal.anchor, _EXCLUDED.code, str(_EXCLUDED), refusal.stored)
         return describe.declined(refusal)
 

@@ -26,7 +26,7 @@ LAYERS = [
     ["graph"],
     ["graph.normalise", "graph.match"],
     ["graph.regions"],
-    ["graph.cover"],
+    ["graph.cover", "graph.seeding"],
     ["graph.replace"],
     ["verify", "report", "options"],
     ["trial"],

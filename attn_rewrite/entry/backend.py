@@ -13,6 +13,7 @@ from attn_rewrite.entry.history import HISTORY
 from attn_rewrite.graph.nodes import rounds_to_half
 from attn_rewrite.graph.replace.results import compiled_around_deferred
 from attn_rewrite.internals import ambient, compilers, dynamo, trees
+from attn_rewrite.kernels.dropout import let_inductor_fuse_dropout
 from attn_rewrite.options import Options
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, are_real
@@ -62,6 +63,7 @@ def _compile(rewriting: Rewriting, inputs: Sequence[Any]) -> Callable[..., Any]:
     if options.compiler == "aot_eager":
         compiler = partial(compilers.aot_eager, inputs=inputs)
     else:
+        let_inductor_fuse_dropout()
         config = _inductor_config(rewriting) | dict(options.inductor)
         compiler = partial(compilers.inductor, inputs=inputs, config=config)
     compiled = compiled_around_deferred(module, compiler)

@@ -41,7 +41,7 @@ def rewrite(
     rewriting.try_on(inputs)
     result = rewriting.result(portable=module is not graph)
     rewriting.announce()
-    if result is module:
+    if not rewriting.candidates:
         return graph, rewriting.report
     if isinstance(graph, ExportedProgram):
         return cast(Any, exported.with_graph(graph, result)), rewriting.report

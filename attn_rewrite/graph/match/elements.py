@@ -16,7 +16,6 @@ from attn_rewrite.graph.match.lowerer import Lowerer
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
 from attn_rewrite.graph.splice import attached, free_symbols
 from attn_rewrite.internals import symbolics
-from attn_rewrite.kernels.dropout import draw_seed
 from attn_rewrite.kernels.schedule.dropout import scale_on, threshold_on
 from attn_rewrite.spec.algebra import SMALL, call, cast, const
 from attn_rewrite.spec.dropout import dropout, thresholded
@@ -63,12 +62,6 @@ def scalar(lower: Lowerer, x: Any, as_type: torch.dtype) -> Expr:
     if isinstance(number, complex):
         raise OpaqueError("takes a complex number")
     return const(number, as_type)
-
-
-def seed_of(node: Node) -> Node:
-    """A dropout's seed. There is one, however many sites share its result."""
-    draw = partial(draw_seed, value(node).device)
-    return arguments(node).get("seed") or attached(node, node, "seed", draw)
 
 
 def converted(x: Expr, source: torch.dtype, target: torch.dtype) -> Expr:
@@ -192,11 +185,11 @@ def _dropout(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -> 
     x, p = lower(node.all_input_nodes[0], index), args["p"]
     if not args["train"] or p == 0:
         return x
-    if not x.depends_on_scores or p == 1:
+    if "seed" not in args or not x.depends_on_scores or p == 1:
         raise OpaqueError("is random")
     leading = tuple(digit for dimension in index[:-1] for digit in dimension)
     row, column = (cast(lower.positions.of(part), torch.int64) for part in (leading, index[-1]))
-    one, seed = const(1, x.dtype), lower.load(seed_of(node), ())
+    one, seed = const(1, x.dtype), lower.load(args["seed"], ())
     if is_tensor(p):
         factor = thresholded(one, *_loaded_rate(lower, node, p, x.dtype), seed, row, column)
     else:

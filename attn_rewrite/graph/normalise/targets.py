@@ -42,8 +42,7 @@ def is_tensor_code(node: Node) -> bool:
 
 def softmaxes(module: GraphModule) -> list[Node]:
     """The calls that may hold a softmax, in nested graphs too."""
-    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    calls = [(node, target_name(node)) for graph in graphs for node in graph.nodes]
+    calls = [(node, target_name(node)) for node in _nodes(module)]
     sums = any(name.startswith("sum") for _, name in calls)
     return [
         node
@@ -73,5 +72,26 @@ def births(module: GraphModule) -> list[Node]:
         layer = target_name(node) in ("linear", "addmm", "embedding", "conv1d", "conv2d")
         return len(long) > 1 and (large or varies) and result.is_floating_point() and not layer
 
+    return [node for node in _nodes(module) if target_name(node) and grows(node)]
+
+
+def may_drop_weights(module: GraphModule) -> bool:
+    """Whether a dropout is on for a batch of matrices, as when a graph break has cut a site."""
+
+    def drops(node: Node) -> bool:
+        if target_name(node).split(".")[0] not in ("dropout", "dropout_"):
+            return False
+        switches = *node.args[2:3], node.kwargs.get("training"), node.kwargs.get("train")
+        return not any(x is False for x in switches) and getattr(_example(node), "ndim", 3) > 2
+
+    return any(map(drops, _nodes(module)))
+
+
+def _example(node: Node) -> object:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def _nodes(module: GraphModule) -> list[Node]:
+    """The nodes of `module`'s graph, and of the graphs nested in it."""
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-    return [node for graph in graphs for node in graph.nodes if target_name(node) and grows(node)]
+    return [node for graph in graphs for node in graph.nodes]

@@ -10,7 +10,6 @@ from torch.fx import Node
 
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects, storages
-from attn_rewrite.graph.match import elements
 from attn_rewrite.graph.match.contraction import einsum_of
 from attn_rewrite.graph.match.softmax import softmax
 from attn_rewrite.graph.nodes import name, reach
@@ -200,8 +199,6 @@ class _Builder:
             return {"number": extra(attached(x, node, "number", lambda y: one() * y, x))}
 
         args = trees.tree_map(tagged, rule.args)
-        if rule.kind == "dropout":
-            extra(elements.seed_of(node))
         modes, device = nodes.modes(node), nodes.value(self.output).device
         autocast = dict(modes.autocast).get(device.type)
         is_view = any(storages(node) & storages(x) for x in node.all_input_nodes)

@@ -253,13 +253,13 @@ def _scatter(node: Node, args: Args) -> Rule | None:
 
 
 def _dropout(node: Node, args: Args) -> Rule | None:
+    """Only with a seed can backward draw the mask again."""
     x, p = node.all_input_nodes[0], args["p"] if args["train"] else 0
-    labels: list[Labels] = [range(len(shape_of(x)))]
-    if nodes.is_tensor(p):
-        labels.append([])
-    elif not isinstance(p, float | int):
+    if "seed" not in args or not (nodes.is_tensor(p) or isinstance(p, float | int)):
         return None
-    return Rule("dropout", {"self": x, "p": p}, labels)
+    scalars: list[Labels] = [[] for _ in tensors_in([p, args["seed"]])]
+    labels = [range(len(shape_of(x))), *scalars]
+    return Rule("dropout", {"self": x, "p": p, "seed": args["seed"]}, labels)
 
 
 def _each(names: str, rule: Callable[[Node, Args], Rule | None]) -> dict[str, Any]:
