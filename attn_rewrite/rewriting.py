@@ -51,6 +51,10 @@ class Rewriting:
         self._candidates: list[Candidate] = []
         self._deferred: list[Region] = []
         self._has_seeded = False  # whether a dropout draws our stream, even if nothing is fused
+        if targets.has_nested_tensors(module):  # whose ragged sizes are no numbers
+            reason = "its graph holds a nested tensor"
+            self._decline(targets.likely_attention(module), "unsupported-tensor", reason)
+            return
         softmaxes = targets.softmaxes(module)
         if not (softmaxes or targets.births(module) or targets.may_drop_weights(module)):
             return

@@ -81,7 +81,8 @@ def add_pattern(report: SiteReport, pattern: Pattern) -> None:
 
 def _blank(softmax: Node, owner: Node) -> SiteReport:
     fake = softmax.meta.get("val", softmax.meta.get("example_value"))
-    shape = list(map(symbolics.hint, getattr(fake, "shape", ())))
+    is_ragged = getattr(fake, "is_nested", False)
+    shape = [] if is_ragged else list(map(symbolics.hint, getattr(fake, "shape", ())))
     dtype = dtype_name(fake.dtype) if isinstance(fake, torch.Tensor) else ""
     file, line = nodes.source(softmax) or (None, None)
     return SiteReport(nodes.module_path(owner), file, line, shape, dtype)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch.fx import GraphModule, Node
 
-from attn_rewrite.graph.nodes import LONG, RECORDED, example_sizes
+from attn_rewrite.graph.nodes import LONG, RECORDED, example_sizes, reach
 from attn_rewrite.internals import operators
 
 _LIBRARIES = frozenset(
@@ -61,9 +61,7 @@ def births(module: GraphModule) -> list[Node]:
 
     def grows(node: Node) -> bool:
         if not isinstance(result := node.meta.get("example_value"), torch.Tensor):
-            return RECORDED in node.meta or (
-                result is None and target_name(node).split(".")[0] in _PRODUCTS
-            )
+            return RECORDED in node.meta or (result is None and _is_product(node))
         values = (x.meta.get("example_value") for x in node.all_input_nodes)
         operands = [x for x in values if isinstance(x, torch.Tensor)]
         long = [n for n in result.shape if isinstance(n, torch.SymInt) or n >= LONG]
@@ -85,6 +83,23 @@ def may_drop_weights(module: GraphModule) -> bool:
         return not any(x is False for x in switches) and getattr(_example(node), "ndim", 3) > 2
 
     return any(map(drops, _nodes(module)))
+
+
+def has_nested_tensors(module: GraphModule) -> bool:
+    return any(getattr(_example(node), "is_nested", False) for node in _nodes(module))
+
+
+def likely_attention(module: GraphModule) -> list[Node]:
+    """The `softmaxes` that may be attention, by the names of the calls alone."""
+
+    def follows_product(node: Node) -> bool:
+        return any(map(_is_product, reach([node], lambda x: x.all_input_nodes)))
+
+    return [x for x in softmaxes(module) if "attention" in target_name(x) or follows_product(x)]
+
+
+def _is_product(node: Node) -> bool:
+    return target_name(node).split(".")[0] in _PRODUCTS
 
 
 def _example(node: Node) -> object:
