@@ -45,8 +45,7 @@ def wary_if_lifted(problem: Problem, wait: bool = False) -> Problem:
     lifts = problem.spec.lifts
     for term in lifts:
         limits = Interval(high=SCORE_LIMIT / len(lifts))
-        flags = {x: Interval(0, 1) for x in walk(term) if x.op == "load"}
-        meant_to = not problem.q.is_cpu and limits.high < interval(term, flags).high < math.inf
+        meant_to = not problem.q.is_cpu and limits.high < _highest_with_flags(term) < math.inf
         low = not meant_to and _stays(term, limits, problem)
         if isinstance(low, Tensor) and not wait:
             operators.assert_async(low, "a term added to attention scores has grown beyond 1e8")
@@ -61,9 +60,8 @@ def _stays(x: Expr, limits: Interval, problem: Problem) -> bool | Tensor:
     if (verdict := _stays_by_shape(x, limits, extents, sizes)) is not None:
         return verdict
     device, operands = problem.q.device, problem.operands
-    loads = [part for part in walk(x, into=lambda part: part.op != "load") if part.op == "load"]
     if device.type == "cpu":
-        stored = {load: _span(operands[load.number]) for load in loads}
+        stored = {load: _span(operands[load.number]) for load in _outermost_loads(x)}
         if interval(x, _leaves(extents, sizes) | stored).within(limits):
             return True
     values = _values(x, extents, Evaluator({}, device, sizes, operands))
@@ -82,6 +80,18 @@ def _stays_by_shape(x: Expr, limits: Interval, extents: Extents, sizes: Extents)
     return not any(_strays(part, limits) for part in values)
 
 
+@lru_cache(1024)
+def _highest_with_flags(term: Expr) -> float:
+    """The most that `term` can be if every operand holds only zeros and ones."""
+    return interval(term, {x: Interval(0, 1) for x in walk(term) if x.op == "load"}).high
+
+
+@lru_cache(1024)
+def _outermost_loads(x: Expr) -> list[Expr]:
+    return [part for part in walk(x, into=lambda part: part.op != "load") if part.op == "load"]
+
+
+@lru_cache(1024)
 def _leaves(extents: Extents, sizes: Extents) -> dict[Expr, Interval]:
     known = {axis(n): Interval(0, extent - 1) for n, extent in enumerate(extents, -len(extents))}
     known[AGE] = Interval(1 - extents[KEY_AXIS], extents[QUERY_AXIS] - 1)
@@ -89,7 +99,7 @@ def _leaves(extents: Extents, sizes: Extents) -> dict[Expr, Interval]:
 
 
 def _span(operand: Tensor) -> Interval:
-    low, high = (x.item() for x in distinct(operand).aminmax())
+    low, high = map(Tensor.item, distinct(operand).aminmax())
     return Interval() if math.isnan(high) else Interval(low, high)
 
 

@@ -31,6 +31,7 @@ _library = torch.library.Library("attn_rewrite", "FRAGMENT")
 _library.define(f"attention({_INPUTS}) -> Tensor")
 _library.define(f"attention_forward({_INPUTS}) -> (Tensor, Tensor)")
 _library.define(f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]")
+ATTENTION = torch.ops.attn_rewrite.attention.default
 _FORWARD = torch.ops.attn_rewrite.attention_forward.default
 _BACKWARD = torch.ops.attn_rewrite.attention_backward.default
 
@@ -49,7 +50,7 @@ def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) ->
     strides = p.q.stride(), p.k.stride(), p.v.stride()
     q, k, v = map(_memory_order, map(_hints, strides) if traced else strides)
     inputs = p.q, p.k, p.v, p.sink, list(p.operands), list(p.sizes), [*(order or q), *q, *k, *v]
-    call = torch.ops.attn_rewrite.attention.default if traced else _attention
+    call = ATTENTION if traced else differentiable_attention
     return call(kernel, p.spec.literal, *inputs)
 
 
@@ -77,7 +78,7 @@ def _is_empty(problem: Problem) -> bool:
 def _beyond_qkv(problem: Problem, wanted: Sequence[int]) -> list[Tensor]:
     """The other inputs that get a gradient."""
     sink = [] if problem.sink is None else [problem.sink]
-    return [*sink, *(problem.operands[n] for n in wanted)]
+    return [*sink, *map(problem.operands.__getitem__, wanted)]
 
 
 def _conformed(x: Tensor, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
@@ -123,10 +124,16 @@ def _backward(*args: Any) -> list[Tensor]:
     with operators.no_autocast(), operators.no_autograd():
         kernel, problem = _settled(name, problem)
         d = kernel.backward(problem, *args[9:])
-    qkv = [_conformed(getattr(d, x), getattr(problem, x).dtype, problem.order(x)) for x in _QKV]
-    rest = [*([] if d.sink is None else [d.sink]), *(d.operands[n] for n in wanted)]
+    qkv = [
+        _conformed(d.q, problem.q.dtype, problem.order("q")),
+        _conformed(d.k, problem.k.dtype, problem.order("k")),
+        _conformed(d.v, problem.v.dtype, problem.order("v")),
+    ]
+    if d.sink is None and not wanted:
+        return qkv
+    rest = [*([] if d.sink is None else [d.sink]), *map(d.operands.__getitem__, wanted)]
     pairs = zip(rest, _beyond_qkv(problem, wanted), strict=True)
-    return [*qkv, *(_conformed(grad, x.dtype, range(x.dim())) for grad, x in pairs)]
+    return [*qkv, *[_conformed(grad, x.dtype, range(x.ndim)) for grad, x in pairs]]
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -140,10 +147,11 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [*map(problem.new_gradient, _QKV), *rest]
 
 
-def _attention(*args: Any) -> Tensor:
+def differentiable_attention(*args: Any) -> Tensor:
+    """The body of the op `attention`."""
     kernel, spec, q, k, v, sink, operands, sizes, layout = args
     tensors = q, k, v, sink, *operands
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+    if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):
         return _Attention.apply((kernel, spec, sizes, layout), *tensors)
     return _FORWARD(*args)[0]
 
@@ -153,9 +161,10 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, settings: Any, *tensors: Any) -> Tensor:
         ctx.settings = kernel, spec, sizes, layout = settings
         out, statistics = _FORWARD(kernel, spec, *tensors[:4], tensors[4:], sizes, layout)
-        ctx.save_for_backward(
-            out, statistics, *(x if x is None else ambient.saveable(x) for x in tensors)
-        )
+        present = [x for x in tensors if x is not None]
+        if any(map(Tensor.is_inference, present)):
+            tensors = tuple(x if x is None else ambient.saveable(x) for x in tensors)
+        ctx.save_for_backward(out, statistics, *tensors)
         ctx.set_materialize_grads(False)
         return out
 
@@ -178,7 +187,7 @@ def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) 
     return tuple(_BACKWARD(*inputs, out, statistics, grad_out, wanted))
 
 
-_library.impl("attention", _attention, "CompositeImplicitAutograd")
+_library.impl("attention", differentiable_attention, "CompositeImplicitAutograd")
 for _op, _real, _fake in (
     ("attention_forward", _forward, _fake_forward),
     ("attention_backward", _backward, _fake_backward),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal, get_args
 
 import torch
@@ -50,11 +51,9 @@ class Problem:
         sink = None if self.sink is None else like_on(self.sink, device)
         return replace(self, q=q, k=k, v=v, sink=sink, operands=operands)
 
-    def order(self, result: Result) -> list[int]:
+    def order(self, result: Result) -> tuple[int, ...]:
         """The axes of the output or of a gradient, outermost first."""
-        count = self.q.dim() - 1
-        start = count * RESULTS.index(result)
-        return [*(self.layout[start : start + count] or range(count)), count]
+        return _order(tuple(self.layout), self.q.ndim, result)
 
     def new_output(self) -> Tensor:
         """[*batch, queries, value width]"""
@@ -65,10 +64,7 @@ class Problem:
         return self._new(x, x.shape, of)
 
     def _new(self, like: Tensor, shape: Sequence[int], result: Result) -> Tensor:
-        strides, step = [1] * len(shape), 1
-        for axis in reversed(self.order(result)):
-            strides[axis], step = step, step * shape[axis]
-        return like.new_empty_strided(shape, strides)
+        return like.new_empty_strided(shape, dense_strides(shape, self.order(result)))
 
     def new_statistics(self) -> Tensor:
         """[2, *batch, queries], contiguous: a shift and a total for each row.
@@ -88,6 +84,20 @@ class Gradients:
     v: Tensor
     sink: Tensor | None
     operands: dict[int, Tensor]  # one for each operand asked for
+
+
+@lru_cache(1024)
+def _order(layout: tuple[int, ...], rank: int, result: Result) -> tuple[int, ...]:
+    start = (rank - 1) * RESULTS.index(result)
+    return *(layout[start : start + rank - 1] or range(rank - 1)), rank - 1
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    """The strides of a tensor without gaps, whose axes lie in `order`, outermost first."""
+    strides, step = [1] * len(shape), 1
+    for axis in order[::-1]:
+        strides[axis], step = step, step * shape[axis]
+    return strides
 
 
 def spread(x: Tensor, batch: Sequence[int]) -> Tensor:

@@ -185,7 +185,7 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
     rows = 256 if problem.queries >= 768 else 64 if problem.queries >= 192 else 32
     score_bytes = 6 if q.element_size() == 2 else q.element_size()  # halves have a float32 twin
     blocks = score_bytes * rows * min(problem.keys, 512) * torch.get_num_threads()
-    copied = q.shape[-3] > 1 and problem.order("out" if grad_out is None else "q") != [0, 2, 1, 3]
+    copied = q.shape[-3] > 1 and problem.order("out" if grad_out is None else "q") != (0, 2, 1, 3)
     if grad_out is None:
         return 4 * q.shape[:-1].numel() + max(blocks, copied * size_of(q))
     return max(2 * blocks, copied * size_of(q, k, v))

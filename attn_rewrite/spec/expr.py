@@ -42,7 +42,7 @@ class Expr:
     args: tuple[Expr, ...] = ()
     value: Number | str | None = None
 
-    @property
+    @cached_property
     def number(self) -> int:
         """Which axis, size or operand this is."""
         assert isinstance(self.value, int)

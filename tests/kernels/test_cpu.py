@@ -240,5 +240,5 @@ def test_tasks_that_share_a_bias_never_add_to_one_entry(planning):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(launch, "_run", lambda *args: (plans.append(args[0]), run_plan(*args)))
         flash_attention(q, q, q, bias=bias).sum().backward()
-    ((shape, _),) = plans[-1].gradients().values()
+    ((shape, _),) = plans[-1].gradients.values()
     assert [*shape[:2]] == plans[-1].division.parallel == [4, 2]

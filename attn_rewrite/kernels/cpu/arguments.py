@@ -65,9 +65,11 @@ class Scratch(NamedTuple):
 
 def packed(numbers: Sequence[int], tensors: Mapping[str, Tensor]) -> "array[int]":
     """The task counter, `numbers`, and each tensor's address, shape and strides."""
-    flat = [0, *numbers]
-    for x in tensors.values():
-        flat += (x.data_ptr(), *x.shape, *x.stride())
+    flat, xs = [0, *numbers], tensors.values()
+    for x, address, strides in zip(
+        xs, map(Tensor.data_ptr, xs), map(Tensor.stride, xs), strict=True
+    ):
+        flat += (address, *x.shape, *strides)
     return array("q", flat)
 
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +14,22 @@ from attn_rewrite.kernels.cpu import target
 from attn_rewrite.kernels.cpu.arguments import BLOCK, Scratch, Variant, packed
 from attn_rewrite.kernels.cpu.build import Build, build
 from attn_rewrite.kernels.cpu.listing import list_bytes
-from attn_rewrite.kernels.cpu.pages import on_huge_pages
+from attn_rewrite.kernels.cpu.pages import LARGE, on_huge_pages
 from attn_rewrite.kernels.cpu.plan import Extent, Plan, plan_of
 from attn_rewrite.kernels.cpu.program import program_of
 from attn_rewrite.kernels.cpu.scratch import LINE
+from attn_rewrite.kernels.cpu.tables import add_gradient, tabulated
 from attn_rewrite.kernels.cpu.task import padded
-from attn_rewrite.kernels.problem import Gradients, Problem, Result, like_on, size_of, summed
+from attn_rewrite.kernels.problem import (
+    Gradients,
+    Problem,
+    Result,
+    dense_strides,
+    like_on,
+    size_of,
+    summed,
+)
 from attn_rewrite.kernels.schedule.derived import derivatives
-from attn_rewrite.kernels.schedule.evaluate import Evaluator
-from attn_rewrite.kernels.schedule.tables import Table
-from attn_rewrite.spec.expr import AGE
 from attn_rewrite.spec.visibility import STARVED
 
 Tensors = dict[str, Tensor]
@@ -30,7 +37,7 @@ Tensors = dict[str, Tensor]
 
 def forward(problem: Problem, may_split: bool = True) -> tuple[Tensor, Tensor]:
     plan = plan_for(problem, None, may_split)
-    tensors = _for_forward(problem, plan)
+    tensors = _tensors(problem, plan)
     _run(plan, tensors)
     out, statistics = tensors["out"], tensors["statistics"]
     if (splits := plan.division.splits) == 1:
@@ -51,17 +58,18 @@ def backward(
     plan = plan_for(problem, tuple(wanted))
     if _needs_unrounded(problem, wanted):
         out = forward(replace(problem, v=problem.v.float()))[0]
-    tensors, program = _for_backward(problem, plan, out, statistics, grad_out), plan.program
+    tensors, program = (
+        _tensors(problem, plan, out=out, statistics=statistics, grad_out=grad_out),
+        plan.program,
+    )
     _run(plan, tensors)
     copies = len(problem.batch) + 1
-    found = {n: _sum_over(tensors[f"gradient{n}"], copies) for n in plan.gradients()}
+    found = {n: _sum_over(tensors[f"gradient{n}"], copies) for n in plan.gradients}
     for n, table in enumerate(program.tables, program.first_table):
         if n in found:
             gradient, source = found.pop(n), table.expr.number
             total = found.setdefault(source, gradient.new_zeros(problem.operands[source].shape))
-            _along_ages(problem).accumulate(
-                table.expr, gradient.to(total.dtype).view(_spread_shape(problem, table)), total
-            )
+            add_gradient(problem, plan.extent, table, gradient.to(total.dtype), total)
     operands = {
         n: found[n] if n in found else torch.zeros_like(problem.operands[n]) for n in wanted
     }
@@ -79,11 +87,11 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
         plan = plan_for(problem, None if grad_out is None else tuple(wanted))
         out, statistics = problem.new_output(), problem.new_statistics()
         if grad_out is None:
-            tensors, results = _for_forward(problem, plan), [out, statistics]
+            tensors, results = _tensors(problem, plan), [out, statistics]
         else:
             given += [out, statistics, grad_out := like_on(grad_out, "meta")]
             out = out.float() if _needs_unrounded(problem, wanted) else out
-            tensors = _for_backward(problem, plan, out, statistics, grad_out)
+            tensors = _tensors(problem, plan, out=out, statistics=statistics, grad_out=grad_out)
             results = [problem.q, problem.k, problem.v, *(problem.operands[n] for n in wanted)]
     made = [x for x in tensors.values() if not any(x is y for y in given)]
     held = sum(x.untyped_storage().nbytes() for x in made)
@@ -91,7 +99,7 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
 
 
 def plan_for(problem: Problem, wanted: tuple[int, ...] | None, may_split: bool = True) -> Plan:
-    operands, sizes = tuple(x.shape for x in problem.operands), tuple(problem.sizes)
+    operands, sizes = tuple(map(Tensor.size, problem.operands)), tuple(problem.sizes)
     shapes = problem.q.shape, problem.k.shape, problem.v.shape
     program = program_of(problem.spec, wanted, len(operands), len(sizes))
     extent = Extent(*shapes, operands, sizes, torch.get_num_threads())
@@ -102,51 +110,93 @@ def _needs_unrounded(problem: Problem, wanted: Sequence[int]) -> bool:
     return problem.v.itemsize == 2 and derivatives(problem.spec, tuple(wanted)).sums_rows
 
 
-def _inputs(problem: Problem, plan: Plan) -> Tensors:
-    program = plan.program
-    tensors = {"q": _rows(problem.q), "k": _rows(problem.k), "v": _rows(problem.v), **plan.masks}
-    operands = [*problem.operands, *(_tabulated(problem, table) for table in program.tables)]
+class _Buffer(NamedTuple):
+    """A tensor that the kernel writes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    splits: int = 1  # further copies follow it in memory, one for each split of the keys
+    is_summed_into: bool = False
+
+    @classmethod
+    def like(cls, x: Tensor) -> "_Buffer":
+        return cls(x.shape, x.stride(), x.dtype)
+
+    @classmethod
+    def dense(
+        cls, shape: Sequence[int], dtype: torch.dtype = torch.float32, **more: Any
+    ) -> "_Buffer":
+        return cls(tuple(shape), tuple(dense_strides(shape, range(len(shape)))), dtype, **more)
+
+
+def _tensors(problem: Problem, plan: Plan, **saved: Tensor) -> Tensors:
+    """All that the kernel reads and writes, by name."""
+    tensors = {"q": problem.q, "k": problem.k, "v": problem.v, **saved}
+    for name, x in tensors.items():
+        if x.stride(-1) != 1 and x.shape[-1] != 1:
+            # One copy costs less than gathering features for every panel.
+            tensors[name] = x.contiguous()
+    operands = [
+        *problem.operands,
+        *map(partial(tabulated, problem, plan.extent), plan.program.tables),
+    ]
     operands += [] if problem.sink is None else [problem.sink]
-    if any(not x.numel() for x in operands):
-        raise IndexError("attention reads from an empty tensor")
-    tensors |= {f"operand{n}": x for n, x in enumerate(operands)}
-    if program.scans:
-        tensors["kinds"] = problem.q.new_zeros(plan.kinds_shape, dtype=torch.uint8)
-    return tensors
+    for n, x in enumerate(operands):
+        if 0 in x.shape:
+            raise IndexError("attention reads from an empty tensor")
+        tensors[f"operand{n}"] = x
+    types, device = (problem.q.dtype, problem.v.dtype), problem.q.device
+    buffers = _buffers(plan, tuple(problem.layout), *types, problem.sink is not None)
+    for name, (shape, strides, dtype, splits, is_summed_into) in buffers:
+        if splits == 1:
+            x = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        else:
+            x = torch.empty((splits, *shape), dtype=dtype, device=device)[0]
+        if x.nbytes >= LARGE:
+            on_huge_pages(x)
+        tensors[name] = x.zero_() if is_summed_into else x
+    return tensors | plan.masks
 
 
-def _for_forward(problem: Problem, plan: Plan) -> Tensors:
-    if (splits := plan.division.splits) == 1:
-        out, statistics = problem.new_output(), problem.new_statistics()
-    else:
-        rows = problem.q.shape[:-1]
-        out, statistics = (
-            _first_part(problem, splits, x) for x in ((*rows, problem.v.shape[-1]), (2, *rows))
-        )
-    return _inputs(problem, plan) | {"out": on_huge_pages(out), "statistics": statistics}
-
-
-def _for_backward(
-    problem: Problem, plan: Plan, out: Tensor, statistics: Tensor, grad_out: Tensor
-) -> Tensors:
-    q, splits = problem.q, plan.division.splits
-    row = padded(q.shape[-1]) + padded(problem.v.shape[-1])
-    tensors = _inputs(problem, plan) | {
-        "out": _rows(out),
-        "statistics": statistics,
-        "grad_out": _rows(grad_out),
-        "dq": problem.new_gradient("q") if splits == 1 else _first_part(problem, splits, q.shape),
-        "dk": _for_each_team(problem, plan, "k"),
-        "dv": _for_each_team(problem, plan, "v"),
-        "sums": statistics.new_empty((plan.holders, (problem.keys + -problem.keys % BLOCK) * row)),
-    }
-    if problem.sink is not None:
-        tensors["dsink"] = statistics.new_empty(q.shape[:-1])
-    for n, (shape, dtype) in plan.gradients().items():
-        tensors[f"gradient{n}"] = on_huge_pages(q.new_empty(shape, dtype=dtype)).zero_()
-    for name in "dq", "dk", "dv", "sums":
-        on_huge_pages(tensors[name])
-    return tensors
+@lru_cache(256)
+def _buffers(
+    plan: Plan,
+    layout: tuple[int, ...],
+    key_type: torch.dtype,
+    value_type: torch.dtype,
+    has_sink: bool,
+) -> list[tuple[str, _Buffer]]:
+    """What the kernel writes, by name."""
+    extent, splits = plan.extent, plan.division.splits
+    rows = extent.q[:-1]
+    with dispatch.real_tensors():
+        q, k = (torch.empty(x, dtype=key_type, device="meta") for x in (extent.q, extent.k))
+        v = torch.empty(extent.v, dtype=value_type, device="meta")
+        problem = Problem(plan.program.spec, q, k, v, layout=layout)
+        out, dq = _Buffer.like(problem.new_output()), _Buffer.like(problem.new_gradient("q"))
+        dk, dv = _for_each_team(problem, plan, "k"), _for_each_team(problem, plan, "v")
+    if splits > 1:
+        out, dq = (_Buffer.dense(x.shape, splits=splits) for x in (out, dq))
+    buffers = (
+        {"kinds": _Buffer.dense(plan.kinds_shape, torch.uint8, is_summed_into=True)}
+        if plan.program.scans
+        else {}
+    )
+    if not plan.backward:
+        return [
+            *buffers.items(),
+            ("out", out),
+            ("statistics", _Buffer.dense((2, *rows), splits=splits)),
+        ]
+    row = padded(extent.q[-1]) + padded(extent.v[-1])
+    buffers |= {"dq": dq, "dk": dk, "dv": dv}
+    buffers["sums"] = _Buffer.dense((plan.holders, (plan.keys + -plan.keys % BLOCK) * row))
+    if has_sink:
+        buffers["dsink"] = _Buffer.dense(rows)
+    for n, (shape, dtype) in plan.gradients.items():
+        buffers[f"gradient{n}"] = _Buffer.dense(shape, dtype, is_summed_into=True)
+    return [*buffers.items()]
 
 
 def _run(plan: Plan, tensors: Tensors) -> None:
@@ -178,22 +228,13 @@ def _prepared_for(
     return kernel, Scratch(0, kernel.fixed_bytes, kernel.slot_bytes, total)
 
 
-def _rows(x: Tensor) -> Tensor:
-    """With each row contiguous. One copy costs less than gathering features for every panel."""
-    return x if x.stride(-1) == 1 or x.shape[-1] == 1 else x.contiguous()
-
-
-def _for_each_team(problem: Problem, plan: Plan, of: Result) -> Tensor:
+def _for_each_team(problem: Problem, plan: Plan, of: Result) -> _Buffer:
     """dK or dV. In float32, if several teams' are still to be summed."""
     x = getattr(problem, of)
     teams = [n // members for n, members in zip(plan.batch, plan.division.team, strict=True)]
     if tuple(teams) == x.shape[:-2]:
-        return problem.new_gradient(of)
-    return x.new_empty((*teams, *x.shape[-2:]), dtype=torch.float32)
-
-
-def _first_part(problem: Problem, splits: int, shape: Sequence[int]) -> Tensor:
-    return problem.q.new_empty((splits, *shape), dtype=torch.float32)[0]
+        return _Buffer.like(problem.new_gradient(of))
+    return _Buffer.dense((*teams, *x.shape[-2:]))
 
 
 def _every_part(first: Tensor, splits: int) -> Tensor:
@@ -203,24 +244,3 @@ def _every_part(first: Tensor, splits: int) -> Tensor:
 def _sum_over(x: Tensor, leading: int) -> Tensor:
     """The sum over so many leading axes, with no copy if they hold one term."""
     return x[(0,) * leading] if math.prod(x.shape[:leading]) == 1 else x.sum([*range(leading)])
-
-
-def _along_ages(problem: Problem) -> Evaluator:
-    """On [*batch, 1, ages]."""
-    evaluate = Evaluator.over(problem, range(1), range(1))
-    evaluate.values[AGE] = torch.arange(
-        1 - problem.keys, problem.queries, dtype=torch.int32, device=problem.q.device
-    )
-    return evaluate
-
-
-def _spread_shape(problem: Problem, table: Table) -> list[int]:
-    numbered = enumerate(problem.batch, -2 - len(problem.batch))
-    batch = (n if axis in table.expr.axes else 1 for axis, n in numbered)
-    return [*batch, 1, problem.queries + problem.keys - 1]
-
-
-def _tabulated(problem: Problem, table: Table) -> Tensor:
-    values = _along_ages(problem)(table.expr).expand(_spread_shape(problem, table))
-    shape = table.shape(tuple(problem.batch), problem.queries, problem.keys)
-    return values.reshape(shape).contiguous()

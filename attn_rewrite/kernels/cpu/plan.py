@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -84,13 +84,14 @@ class Plan:
         )
         self.numbers = [*self.division.flat(), *extent.sizes, self.keys - 1]
 
-    @property
+    @cached_property
     def kinds_shape(self) -> Shape:
         """Of the map of blocks that stored masks fill."""
         axes = self.program.clear.axes
         batch = (n if axis in axes else 1 for axis, n in self._numbered(self.batch))
         return *batch, _blocks(self.queries) if QUERY_AXIS in axes else 1, _blocks(self.keys)
 
+    @cached_property
     def gradients(self) -> dict[int, tuple[Shape, torch.dtype]]:
         """The buffer for each operand that needs a gradient: [*batch, splits, *operand].
 
