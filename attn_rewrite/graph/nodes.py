@@ -1,5 +1,6 @@
 """Reading nodes of the normalised graph."""
 
+import math
 import operator
 import os
 import re
@@ -105,6 +106,13 @@ def memory_order(node: Node) -> list[int]:
     """The dimensions, outermost first. Later views depend on it."""
     strides = example_sizes(value(node).stride())
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
+
+
+def dense_strides(node: Node) -> list[Size]:
+    """The strides of a tensor with `node`'s shape and order in memory, and no gaps."""
+    sizes, order = shape(node), memory_order(node)
+    inner = (order[order.index(dim) + 1 :] for dim in range(len(sizes)))
+    return [plain(math.prod(sizes[d] for d in dims)) for dims in inner]
 
 
 def plain(x: Size) -> Size:

@@ -112,7 +112,7 @@ def _stand_in_for_shapes(graph: Graph, mode: dispatch.FakeTensorMode) -> None:
             continue
         fake, shape = nodes.value(x), nodes.shape(x)
         keeps_layout = nodes.name(node).endswith("_like") and not fake.is_contiguous()
-        strides = tuple(nodes.size(stride) if keeps_layout else 0 for stride in fake.stride())
+        strides = tuple(nodes.dense_strides(x)) if keeps_layout else (0,) * len(shape)
         needed = free_symbols(shape + strides)
         if not shape or not symbols.keys() >= set(needed):
             continue

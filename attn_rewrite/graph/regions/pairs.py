@@ -218,7 +218,8 @@ def _is_birth(node: Node, effects: Effects) -> bool:
     operands = [x for x in node.all_input_nodes if nodes.is_tensor(x)]
     if not nodes.is_tensor(node) or not nodes.dtype(node).is_floating_point or not operands:
         return False
-    if name(node) in _OVER_FEATURES or not effects.activations.issuperset(operands):
+    meeting = operands[-2:] if name(node) == "baddbmm" else operands  # its bias may be anything
+    if name(node) in _OVER_FEATURES or not effects.activations.issuperset(meeting):
         return False
     if not (sides := _sides(node)):
         return False

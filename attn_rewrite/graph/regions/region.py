@@ -224,9 +224,7 @@ def _strides(output: Node, exactly: bool) -> list[nodes.Size]:
     """Otherwise without gaps, which a small part of the scores would keep quadratic."""
     if exactly:
         return [*map(nodes.size, nodes.value(output).stride())]
-    shape, order = nodes.shape(output), nodes.memory_order(output)
-    inner = (order[order.index(dim) + 1 :] for dim in range(len(shape)))
-    return [nodes.plain(math.prod(shape[d] for d in dims)) for dims in inner]
+    return nodes.dense_strides(output)
 
 
 def _dtype(node: Node) -> str:
