@@ -108,18 +108,10 @@ class Rewriting:
             return self._unfused()
 
     def announce(self) -> None:
-        """Log every site, enforce `strict`, and warn once about our own faults."""
-        for site in self.report.sites:
-            outcome = f"{site.kernel}: {', '.join(site.recognised)}"
-            logger.info("%s: %s", site.location, site.reason or outcome)
-        self.enforce()
-        if faults := [site for site in self.report.sites if site.code in FAULTS]:
-            warnings.warn(_listed(faults), UnfusedWarning, stacklevel=2)
+        announce(self.report.sites, self.options)
 
     def enforce(self) -> None:
-        unfused = [site for site in self.report.sites if site.fails_strict]
-        if unfused and self.options.strict:
-            raise UnfusedError(_listed(unfused))
+        _enforce(self.report.sites, self.options)
 
     def _unfused(self) -> GraphModule:
         """The graph with no site replaced. Its weights are dropped as a fused site's would be."""
@@ -184,6 +176,22 @@ class Rewriting:
 
 
 _EXCLUDED = RefusedError("excluded", "the option `exclude` names its module")
+
+
+def announce(sites: Sequence[SiteReport], options: Options) -> None:
+    """Log every site, enforce `strict`, and warn once about our own faults."""
+    for site in sites:
+        outcome = f"{site.kernel}: {', '.join(site.recognised)}"
+        logger.info("%s: %s", site.location, site.reason or outcome)
+    _enforce(sites, options)
+    if faults := [site for site in sites if site.code in FAULTS]:
+        warnings.warn(_listed(faults), UnfusedWarning, stacklevel=2)
+
+
+def _enforce(sites: Sequence[SiteReport], options: Options) -> None:
+    unfused = [site for site in sites if site.fails_strict]
+    if unfused and options.strict:
+        raise UnfusedError(_listed(unfused))
 
 
 def are_real(inputs: Sequence[Any]) -> bool:

@@ -1,6 +1,7 @@
 """Running a function through the backend, beside eager."""
 
 import copy
+import itertools
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -158,11 +159,20 @@ def assert_declined(function, *args, code, **options):
     return site
 
 
-def largest_allocation(work):
+def allocations(work):
+    """The bytes that `work` allocates and frees, in order. Those freed are negative."""
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
-    events = profile.profiler.kineto_results.events()
-    return max(event.nbytes() for event in events if event.name() == "[memory]")
+    events = [x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]"]
+    return [x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())]
+
+
+def largest_allocation(work):
+    return max(allocations(work))
+
+
+def peak(work):
+    return max(itertools.accumulate(allocations(work)))
 
 
 def break_kernels(monkeypatch, **functions):

@@ -1,70 +1,101 @@
-"""Putting a step's tensor into autograd, without keeping anything but its leaves."""
+"""Giving a node its place in autograd, before or without computing it.
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+A custom `autograd.Function` takes the edges of its inputs with no hook that could compute them
+first. So a deferred tensor is always the output of an autograd node, its link. A link has edges to
+the node's inputs, and to the deferred tensors upstream that the model still holds.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from attn_rewrite.deferred.recipe import Step, evaluate, ordered
-from attn_rewrite.internals import ambient, dispatch
-
-T = TypeVar("T", bound=Tensor)
-Tensors = Mapping[Step, Tensor]
+from attn_rewrite.deferred.steps import Node, Stored, Values, evaluate
+from attn_rewrite.internals import ambient, functions, operators
 
 
-def link(x: T, step: Step, leaves: Tensors, operands: Tensors, rewritten: bool = False) -> T:
-    """`x`, with the history of `step`. If it was `rewritten` in place, that replaces its own.
+def link(x: Tensor, node: Node, inputs: Values, upstream: Values, is_write: bool = False) -> None:
+    """Give the hollow tensor `x` the history of `node`. After a write, that replaces its own."""
+    description = x, node, tuple(inputs), tuple(upstream)
+    _apply(description, x if is_write else None, *(inputs | upstream).values())
 
-    `operands` are the deferred ones. A gradient goes past them to the leaves, unless it is wanted.
+
+def link_kernel_result(x: Tensor, node: Node, inputs: Values, upstream: Values) -> Tensor:
+    """`x`, whose gradient goes to its kernel unless more is wanted than a kernel can give.
+
+    That is a second derivative, a batch of gradients, or the gradient of a tensor `upstream`.
     """
-    return _linked(x, x if rewritten else None, rewritten, step, leaves, operands)
+    for source in upstream:
+        source.is_built_on = True
+    return _apply((None, node, tuple(inputs), tuple(upstream)), x, *(inputs | upstream).values())
 
 
-def link_computed(x: Tensor, step: Step, leaves: Tensors, operands: Tensors) -> Tensor:
-    """For a value from a kernel, whose backward serves unless more is wanted than it can give."""
-    return _linked(x, x, False, step, leaves, operands)
+def evaluate_from_aliases(node: Node, given: Values) -> tuple[Tensor, Values]:
+    """The value of `node`, and the aliases of `given` at which its history begins.
 
-
-def _linked(x: Any, old: Any, dirty: bool, step: Step, leaves: Tensors, operands: Tensors) -> Any:
-    with dispatch.no_functions():
-        if step.form.requires_grad and torch.is_grad_enabled():
-            structure = x, dirty, step, list(leaves), list(operands)
-            return _Link.apply(structure, old, *leaves.values(), *operands.values())
-        if dirty:
-            torch.autograd.graph.increment_version(x)
-    return x
+    A gradient stops at each alias, so it counts no path twice where one of `given` feeds another.
+    """
+    aliases = {source: x.view_as(x) if x.requires_grad else x for source, x in given.items()}
+    (value,) = evaluate([node], aliases)
+    return value, {source: x for source, x in aliases.items() if x.requires_grad}
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, structure: Any, old: Tensor | None, *tensors: Tensor) -> Tensor:
-        x, dirty, ctx.root, ctx.leaves, ctx.operands = structure
-        ctx.is_computed = old is not None and not dirty
-        ctx.save_for_backward(*tensors[: len(ctx.leaves)])
-        ctx.set_materialize_grads(False)
-        if dirty:
+    def forward(ctx: Any, description: Any, first: Any, *tensors: Tensor) -> Tensor:
+        """`first` is a kernel's result, or the hollow tensor if that is being written."""
+        x, ctx.node, ctx.inputs, ctx.upstream = description
+        ctx.has_kernel = x is None
+        functions.save(ctx, tensors[: len(ctx.inputs)])
+        if x is None:
+            return first.detach()
+        if first is not None:
             ctx.mark_dirty(x)
-        return x.detach() if ctx.is_computed else x
+        return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, again = [*ctx.leaves, *ctx.operands], torch.is_grad_enabled()
+        edges = (*ctx.inputs, *ctx.upstream)
+        nothing = (None,) * len(edges)
         if grad is None:
-            return (None,) * (2 + len(inputs))
-        watched = [x for x in ctx.operands if any(step.is_watched for step in ordered(x))]
-        if ctx.is_computed and not (watched or again or ambient.is_batched(grad)):
-            return None, grad, *[None] * len(inputs)
-        saved = dict(zip(ctx.leaves, ctx.saved_tensors, strict=True))
-        with ambient.differentiating():
-            ends = (x for x in ordered(ctx.root, watched) if x in saved or x in watched)
-            # Fresh names, so that the gradient stops at each and counts no path twice
-            given = {x: (y := evaluate(x, saved)).view_as(y) for x in ends}
-            out = evaluate(ctx.root, given)
-            sources = {x: y for x, y in given.items() if y.requires_grad}
-            found: dict[Step, Any] = {}
-            if out.requires_grad:
-                options = {"create_graph": again, "allow_unused": True}
-                grads = torch.autograd.grad(out, [*sources.values()], grad, **options)  # type: ignore[arg-type]
-                found = dict(zip(sources, grads, strict=True))
-        return None, None, *map(found.get, inputs)
+            return None, None, *nothing
+        computed = [node for node in ctx.upstream if node.stored]
+        differentiable = torch.is_grad_enabled()
+        if ctx.has_kernel and not (computed or differentiable or ambient.is_batched(grad)):
+            for node in ctx.upstream:
+                node.is_spent = True
+            return None, grad, *nothing
+        value, sources = _history(ctx, computed, differentiable)
+        if ctx.node.stored and not functions.backward_keeps_graph():
+            for node in (ctx.node, *ctx.node.stored.views):
+                node.stored = None
+        if not value.requires_grad:
+            return None, None, *nothing
+        grads = torch.autograd.grad(
+            value, [*sources.values()], grad, True, differentiable, allow_unused=True
+        )
+        return None, None, *map(dict(zip(sources, grads, strict=True)).get, edges)
+
+
+def _history(ctx: Any, computed: Sequence[Node], differentiable: bool) -> tuple[Tensor, Values]:
+    """The link's value, and where its history begins. It is computed again if need be."""
+    if not differentiable and _is_current(stored := ctx.node.stored):
+        return stored.value, stored.sources
+    inputs = dict(zip(ctx.inputs, ctx.saved_tensors, strict=True))
+    with ambient.differentiating():
+        given = dict(inputs)
+        for node in computed:
+            if not differentiable and node.stored and _is_current(node.stored):
+                given[node] = node.stored.value.detach().requires_grad_()
+            else:
+                (given[node],) = evaluate([node], inputs)
+        return evaluate_from_aliases(ctx.node, given)
+
+
+def _is_current(stored: Stored | None) -> bool:
+    """Whether a stored value has seen no write since, apart from those that autograd misses too."""
+    return stored is not None and operators.version(stored.witness) == stored.version
+
+
+_apply = functions.lean_apply(_Link)

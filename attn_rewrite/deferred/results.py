@@ -7,20 +7,36 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.deferred.links import link
-from attn_rewrite.deferred.recipe import Form, Step
-from attn_rewrite.deferred.tensor import Deferred, Memory
-from attn_rewrite.internals import ambient
-from attn_rewrite.kernels.chunked.ops import whole
+from attn_rewrite.deferred.memory import Memory
+from attn_rewrite.deferred.steps import Form, Node, Step, StepNode
+from attn_rewrite.deferred.tensor import Deferred, is_smaller_deferred, new_deferred, note_history
+from attn_rewrite.internals import ambient, dispatch
+from attn_rewrite.kernels.chunked.ops import chunked, whole
 from attn_rewrite.kernels.chunked.program import Program, device_of
 
 
 def defer(literal: str, sizes: Sequence[int], inputs: Sequence[Tensor]) -> Tensor:
-    """The result of a program. Nothing else may write `inputs`."""
+    """The result of a program, deferred if that saves memory. Nothing else may write `inputs`."""
     program = Program.parse(literal)
     inputs = [x if n in program.differentiable else x.detach() for n, x in enumerate(inputs)]
-    leaves = {Step(Form.of(x)): x for x in inputs}
     shape, strides, dtype = program.result_layout(sizes)
     form = Form(shape, strides, dtype, device_of(inputs), any(x.requires_grad for x in inputs))
-    step = Step(form, partial(whole, program, sizes), tuple(leaves), modes=ambient.Modes())
-    with torch.enable_grad():  # the graph may have turned gradients on for itself
-        return link(Deferred(Memory(step, leaves)), step, leaves, {})
+    if not (form.requires_grad or is_smaller_deferred(form, inputs)):
+        return chunked(program, inputs, sizes)
+    values = {Node(): x for x in inputs}
+    step = Step(form, partial(_computed, program, sizes), ((), *[Tensor] * len(inputs)))
+    node = StepNode(step, tuple(values))
+    # The graph may have turned gradients on for itself.
+    with dispatch.no_functions(), torch.enable_grad():
+        result = new_deferred(Deferred, Memory(node), values)
+        if form.requires_grad:
+            link(result, node, values, {})
+            note_history(result)
+    return result
+
+
+def _computed(program: Program, sizes: Sequence[int], *inputs: Tensor) -> Tensor:
+    """The result of a program, without the idle view that it ends in."""
+    result = whole(program, sizes, *inputs)
+    base = ambient.base_of(result)
+    return base if Form.of(base) == Form.of(result) else result

@@ -1,7 +1,7 @@
 """The thread's state, which the caller set for the model and not for our own work."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -49,12 +49,13 @@ def computing() -> Iterator[None]:
 @contextlib.contextmanager
 def differentiating() -> Iterator[None]:
     """As `computing`, recording a graph of our own that no saved-tensor hook sees."""
-    with computing(), _unhooked(), torch.enable_grad():
+    with computing(), unhooked(), torch.enable_grad():
         yield
 
 
 @contextlib.contextmanager
-def _unhooked() -> Iterator[None]:
+def unhooked() -> Iterator[None]:
+    """Hide from saved-tensor hooks."""
     deferred = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
         yield
@@ -68,7 +69,7 @@ def unobserved() -> Iterator[None]:
 
     A checkpoint counts the tensors that are saved under it, and a FLOP counter the operators.
     """
-    with _unhooked(), _disable_current_modes(), torch.set_grad_enabled(torch.is_grad_enabled()):
+    with unhooked(), _disable_current_modes(), torch.set_grad_enabled(torch.is_grad_enabled()):
         yield
 
 
@@ -97,27 +98,30 @@ def neutral() -> Iterator[None]:
         yield
 
 
-def has_function_mode(mode: object) -> bool:
-    return mode in _get_current_function_mode_stack()
+def call_state() -> Hashable:
+    """What a call's result depends on besides its arguments. None if the call cannot wait.
 
-
-def remove_function_mode(mode: object) -> None:
-    """Wherever it is in the stack."""
-    modes = [torch._C._pop_torch_function_stack() for _ in _get_current_function_mode_stack()]
-    for other in reversed(modes):
-        if other is not mode:
-            torch._C._push_on_torch_function_stack(other)
-
-
-def is_transformed() -> bool:
-    """Whether calls are being traced, batched or differentiated forwards, and so cannot wait."""
-    return bool(
+    It cannot while it is being traced, batched or differentiated forwards.
+    """
+    if (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._get_tracing_state()
-        or torch.compiler.is_exporting()
-        or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
-    )
+        or torch.compiler._is_exporting_flag
+        or (torch._C._len_torch_dispatch_stack() and _is_tracing_operators())
+    ):
+        return None
+    autocast = torch._C._is_any_autocast_enabled() and Modes.current().autocast
+    # Inference mode turns gradients off.
+    return autocast, "grad" if torch.is_grad_enabled() else torch.is_inference_mode_enabled()
+
+
+def is_transformed() -> bool:
+    return call_state() is None
+
+
+def _is_tracing_operators() -> bool:
+    return any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
 
 
 def is_batched(x: Tensor) -> bool:
@@ -128,6 +132,21 @@ def is_batched(x: Tensor) -> bool:
 
 def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
+
+
+def has_storage(x: Tensor) -> bool:
+    """Whether `x` is dense, and not the wrapper or the stand-in of some transform."""
+    return (
+        x.layout is torch.strided
+        and not x.is_nested
+        and torch._C._has_storage(x)
+        and not is_transformed()
+    )
+
+
+def is_parameter(x: Tensor) -> bool:
+    """Whether `x` is a parameter, or a view of one."""
+    return torch.nn.Parameter in (x if x._base is None else x._base).__class__.__mro__
 
 
 def saveable(x: Tensor) -> Tensor:

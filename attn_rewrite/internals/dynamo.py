@@ -96,12 +96,22 @@ def kept_attributes() -> dict[str, str]:
     return {proxy.node.name: name for name, proxy in proxies if proxy is not None}
 
 
-def never_compile(*functions: Any) -> None:
-    """Where eager code calls them, they and all that they call run eagerly."""
+def never_compile(*functions: Any, callees: bool = True) -> None:
+    """Where eager code calls them, they run eagerly. With `callees`, so does all that they call."""
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees else default)
     for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def trace_instead(function: Any, stand_in: Any) -> None:
+    """Where Dynamo captures a call of `function`, have it capture `stand_in`."""
+    function._torchdynamo_inline = stand_in
+
+
+# Returns something true while Dynamo compiles the frames that this thread enters.
+frame_handler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def current_frame() -> str | None:

@@ -2,8 +2,8 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import sympy
@@ -13,6 +13,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 __all__ = ["FloorDiv", "known"]
@@ -83,6 +84,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self._env, self._made = symbolic_shapes.ShapeEnv(), list[Any]()
+        self._names: dict[Any, Any] = {}  # as the guards spell each symbol
         self.mode = FakeTensorMode(shape_env=self._env, allow_non_fake_inputs=True)
 
     def new(self, value: int) -> Any:
@@ -90,12 +92,22 @@ class Symbols:
 
         source = ConstantSource(f"n{len(self._made)}")
         symbol = self._env.create_symbol(value, source, symbolic_shapes.DimDynamic.DUCK)
+        name = sympy.Symbol(f"L['t{len(self._made)}']", integer=True)
+        self._names.setdefault(symbol, name)
         self._made.append(self._env.create_symintnode(symbol, hint=value, source=source))
         return self._made[-1]
 
     def guards(self) -> Callable[[Sequence[int]], bool]:
         """Whether what was traced holds for other values too."""
-        code = self._env.produce_guards_expression(self._made, ignore_static=False)
-        evaluate = self._env.evaluate_guards_expression
-        cached = lru_cache(256)(lambda values: not code or evaluate(code, values))
-        return lambda values: cached(tuple(values))
+        guards = self._env.produce_guards_expression(self._made, ignore_static=False)
+        return self._compiled(guards or "True")
+
+    def formula(self, results: Sequence[Any]) -> Callable[[Sequence[int]], list[int]]:
+        """What these integers, which the trace gave, would be for other values."""
+        spelled = (x if isinstance(x, int) else symbolic(x).xreplace(self._names) for x in results)
+        return self._compiled(f"[{', '.join(map(PythonPrinter().doprint, spelled))}]")
+
+    def _compiled(self, expression: str) -> Callable[[Sequence[int]], Any]:
+        """`expression`, in which `L['t0']` is the first symbol, as a function of their values."""
+        source = re.sub(r"L\['t(\d+)'\]", r"values[\1]", expression)
+        return eval(f"lambda values: {source}", dict(symbolic_shapes.SYMPY_INTERP))

@@ -1,17 +1,12 @@
 """The calls that a recording makes up, so that each step is pure and gives one tensor."""
 
-import sys
-from pathlib import Path
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attn_rewrite.deferred.recipe import Form, Step
 from attn_rewrite.internals import trees
-from attn_rewrite.internals.ambient import Modes
-
-_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/"
 
 
 class Item(NamedTuple):
@@ -25,35 +20,24 @@ class Item(NamedTuple):
 
 
 class Write(NamedTuple):
-    """A copy of a tensor, changed by `function` through some views."""
+    """A copy of a tensor, changed by `function` through some views.
 
-    views: tuple[Any, ...]
-    function: Any
+    Its arguments are the tensor, then the `(args, keyword values)` of each view and of `function`.
+    """
 
-    def __call__(self, x: Tensor, view_arguments: Any, args: Any, kwargs: Any) -> Tensor:
-        part = x = x.clone()
-        for view, (own, named) in zip(self.views, view_arguments, strict=True):
-            part = view(part, *own, **named)
-        self.function(part, *args, **kwargs)
+    functions: tuple[Any, ...]  # the views, and last the one that writes
+    keywords: tuple[tuple[str, ...], ...]  # of each
+
+    def __call__(self, x: Tensor, *arguments: Any) -> Tensor:
+        return self.in_place(x.clone(), *arguments)
+
+    def in_place(self, x: Tensor, *arguments: Any) -> Tensor:
+        part = x
+        for function, names, (args, values) in zip(*self, arguments, strict=True):
+            part = function(part, *args, **dict(zip(names, values, strict=True)))
         return x
 
 
-class View(NamedTuple):
-    function: Any
-    args: tuple[Any, ...]  # after the tensor
-    kwargs: dict[str, Any]
-    form: Form
-    modes: Modes
-    keeps_grad: bool
-
-    def of(self, step: Step) -> Step:
-        form = self.form._replace(requires_grad=step.form.requires_grad and self.keeps_grad)
-        return Step(form, self.function, (step, *self.args), self.kwargs, self.modes, origin())
-
-
-def origin() -> tuple[str, int] | None:
-    """The innermost line of the model's own code."""
-    frame: Any = sys._getframe(2)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame and (frame.f_code.co_filename, frame.f_lineno)
+def positions(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """0, 1, 2... along the one long axis of `shape`."""
+    return torch.arange(math.prod(shape), dtype=dtype, device=device).view(shape)

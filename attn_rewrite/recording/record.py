@@ -1,209 +1,319 @@
-"""One call on scores: put off if its result is large too, and otherwise handed to the pass."""
+"""One call on recorded tensors: put off if its result is pairwise, or else handed to the pass.
 
-import math
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+This runs for every such call, so it only looks the call's plan up and follows it.
+"""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from attn_rewrite.deferred.links import link_computed
-from attn_rewrite.deferred.recipe import Form, Step
-from attn_rewrite.deferred.tensor import Deferred, Leaves
-from attn_rewrite.internals import trees
-from attn_rewrite.internals.ambient import Modes, is_transformed
-from attn_rewrite.kernels.dropout import draw_seed, seeded_dropout
-from attn_rewrite.recording.births import FACTORIES, PRODUCTS
-from attn_rewrite.recording.calls import Item, View, Write, origin
-from attn_rewrite.recording.copies import as_positions, owned
-from attn_rewrite.recording.outcomes import Outcome, Result, outcome
-from attn_rewrite.recording.templates import UnsupportedError, taken_apart
-from attn_rewrite.recording.tensor import Recorded, Recording, Source, named
+from attn_rewrite.deferred.links import link, link_kernel_result
+from attn_rewrite.deferred.memory import compute
+from attn_rewrite.deferred.steps import Form, Node, Step, StepNode
+from attn_rewrite.deferred.templates import UnsupportedError, split_arguments
+from attn_rewrite.deferred.tensor import (
+    Deferred,
+    making_views,
+    new_deferred,
+    new_view,
+    note_history,
+)
+from attn_rewrite.internals import ambient, checkpoints, trees
+from attn_rewrite.kernels.storage import distinct
+from attn_rewrite.recording import allowed
+from attn_rewrite.recording.calls import positions
+from attn_rewrite.recording.inputs import Loan, private_copy
+from attn_rewrite.recording.pairings import Kind
+from attn_rewrite.recording.places import Origin
+from attn_rewrite.recording.plans import Action, Operand, Request, Task, make_plan, views_between
+from attn_rewrite.recording.recording import Recording
+from attn_rewrite.recording.running import Call
 
-LONGEST = 256  # steps in a recording
-_PLAIN = (Tensor, torch.nn.Parameter)
-_SHAPED_AS = {getattr(Tensor, f"{x}_as"): getattr(Tensor, x) for x in ("expand", "view", "reshape")}
-_DIFFERENCES = {torch.sub, Tensor.sub, Tensor.__sub__}
-_MAKERS = {getattr(Tensor, f"new_{x}") for x in ("zeros", "ones", "full", "empty", "tensor")}
+MOST_PLANS = 4096  # for one model; each length has its own
+MOST_PRODUCTS = 4  # behind one tensor; more come from other layers
+MOST_READS = 6  # of one origin's scores, each of which computes them again
+LEAST_IN_BLOCKS, LEAST_IN_BLOCKS_ON_A_GPU = 2**22, 2**26  # entries, about those of one block
+_SAVES_ITS_MASK = allowed.LOOKUPS | allowed.spellings("where masked_fill masked_fill_")
 
 
-def record(func: Any, args: Any, kwargs: Any, source: Source | None = None) -> Any:
-    """The call's result, deferred or by the pass. NotImplemented if it must run as written."""
-    if func is F.dropout or func is torch.dropout:
-        return _dropout(*args, **kwargs)
-    if func in FACTORIES:
-        if not args or kwargs.keys() - {"dtype", "device", "fill_value"}:
-            return NotImplemented
-        tiny = func((), *args[1:2] * (func is torch.full), **kwargs)  # the defaults may change
-        kwargs = kwargs | {
-            "dtype": tiny.dtype,
-            "device": kwargs.get("device") or torch.get_default_device(),
-        }
-    if func in _MAKERS:  # these calls take only a shape or a type from a tensor
-        return func(
-            torch.empty((), dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs
-        )
-    if func in _SHAPED_AS and len(args) == 2:
-        return _or_now(_SHAPED_AS[func], args[0], args[1].shape)
-    if func in (Tensor.type_as, Tensor.to) and len(args) == 2 and isinstance(args[1], Tensor):
-        return _or_now(Tensor.to, args[0], args[1].device, args[1].dtype, **kwargs)
+def record(
+    kind: type[Deferred],
+    call: Call,
+    function: Any,
+    args: Any,
+    kwargs: Any,
+    start: Origin | None = None,
+) -> Any:
+    """The call's result, as a tensor of this `kind` or by the pass. Or else NotImplemented.
+
+    With `start`, the call begins a new recording.
+    """
     try:
-        template, tensors, numbers = taken_apart(args, kwargs, Tensor)
+        template, tensors, numbers = split_arguments(args, kwargs)
     except UnsupportedError:
         return NotImplemented
-    recorded = [x for x in tensors if isinstance(x, Recorded) and x.is_open]
-    others = [x for x in tensors if not any(x is y for y in recorded)]
-    # An alias that is no longer recorded may have to be read through its owner.
-    plain = all(
-        getattr(x, "owner", None) is None
-        if isinstance(x, Deferred)
-        else type(x) in _PLAIN and x.layout == torch.strided
-        for x in others
-    )
-    if not (plain and (recorded or source)) or is_transformed() or "out" in kwargs:
+    recorder = _Recorder(kind, call, function, tensors)
+    state = ambient.call_state()
+    if state is None or (kwargs and kwargs.get("out") is not None) or not recorder.gather(start):
         return NotImplemented
-    forms = tuple(map(Form.of, tensors))
-    found = outcome(
-        func, template, tuple(numbers), forms, Modes.current(), torch.get_default_dtype()
-    )
-    sources = [*(x.memory.source for x in recorded), *([source] if source else [])]
-    depth = 1 + max((x.memory.depth for x in recorded), default=0)
-    if found is None or depth > LONGEST:
-        return NotImplemented
-    source = max(sources, key=lambda x: x.birth.summed > 0)  # a product's, over a mask's
-    call = _Call(
-        func, lambda steps: template.filled(steps, numbers), tensors, recorded, source, depth
-    )
-    if found.writes:
-        return call.write(found.results[0].form)
-    return call.results(found)
-
-
-def _or_now(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return record(func, (x, *args), kwargs) if isinstance(x, Recorded) else func(x, *args, **kwargs)
-
-
-def _dropout(
-    input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, **other: Any
-) -> Any:
-    """The seed is drawn now, so that other draws keep their order."""
-    if not (isinstance(input, Recorded) and input.is_open and 0 <= p < 1):
-        return NotImplemented
-    if not (other.get("train", training) and p):
-        return input
-    dropped = record(seeded_dropout, (input, float(p), True, draw_seed(input.device)), {})
-    return (
-        record(Tensor.copy_, (input, dropped), {})
-        if inplace and dropped is not NotImplemented
-        else dropped
-    )
-
-
-class _Call(NamedTuple):
-    func: Any
-    arguments: Callable[[Sequence[Any]], tuple[Any, dict[str, Any]]]  # given its tensors
-    tensors: list[Tensor]
-    recorded: list[Recorded]
-    source: Source
-    depth: int
-
-    def results(self, found: Outcome) -> Any:
-        values = []
-        for n, result in enumerate(found.results):
-            function = self.func if found.nesting is None else Item(self.func, n)
-            if (value := self._result(function, result)) is None:
-                return NotImplemented
-            values.append(value)
-        return values[0] if found.nesting is None else trees.tree_unflatten(values, found.nesting)
-
-    def write(self, form: Form) -> Any:
-        """The memory gets a new step, and so does every name for it."""
-        target = self.tensors[0]
-        if not (self.recorded and target is self.recorded[0] and isinstance(target, Recorded)):
-            return NotImplemented
-        memory, owner = target.memory, target if target.owner is None else target.owner
-        if not all(x.is_as_recorded and not x.retains_grad for x in memory.names.values()):
-            return NotImplemented
-        steps, leaves = self._operands(copies=True)
-        args, kwargs = self.arguments([owner.step, *steps[1:]])
-        views = [(view.args, view.kwargs) for view in target.views]
-        function: Any = Write(tuple(view.function for view in target.views), self.func)
-        learns = owner.requires_grad or (
-            form.requires_grad and all(x.keeps_grad for x in target.views)
+    origin, plans = recorder.origins[-1], call.scope.rewriter.plans
+    key = function, template, numbers, state, origin.reads > 0, *recorder.key
+    try:
+        plan = plans[key]
+    except KeyError:
+        if len(plans) >= MOST_PLANS:
+            plans.clear()
+        request = Request(
+            function, template, numbers, recorder.operands(), origin.pairing, origin.reads > 0
         )
-        if owner.requires_grad and not (
-            Modes.current().grad and all(x.keeps_grad for x in target.views)
-        ):
-            return NotImplemented  # behind autograd's back
-        ancestors = {owner.step: owner} | {x.step: x for x in self.recorded[1:]}
-        form = owner.step.form._replace(requires_grad=learns)
-        memory.step = Step(form, function, (args[0], views, args[1:], kwargs), origin=origin())
-        memory.leaves, memory.depth = leaves, self.depth
-        memory.source = self.source
-        named(memory, (), ancestors, owner)
-        for x in [x for x in memory.names.values() if x is not owner]:
-            named(memory, x.views, {owner.step: owner}, x)
-        return None if self.func is Tensor.__setitem__ else target
+        plan = plans[key] = make_plan(request)
+    if plan is None:
+        return NotImplemented
+    if plan.nesting is None:
+        return recorder.carry_out(plan.tasks[0])
+    results = []
+    for task in plan.tasks:
+        if (result := recorder.carry_out(task)) is NotImplemented:
+            return NotImplemented
+        results.append(result)
+    return trees.tree_unflatten(results, plan.nesting)
 
-    def _result(self, function: Any, result: Result) -> Tensor | None:
-        if result.aliases is not None:
-            x = self.tensors[result.aliases]
-            if result.is_argument or len(self.tensors) > 1:
-                return x if result.is_argument else None
-            return self._view(x, function, result.form) if isinstance(x, Recorded) else None
-        defers = self._stays_large(result.form)
-        if defers and not self.source.birth.summed and self._meets_stored(result.form):
-            return None  # a table of positions, on its way into the model's activations
-        steps, leaves = self._operands(copies=defers or result.form.requires_grad)
-        step = Step(result.form, function, *self.arguments(steps), origin=origin())
-        ancestors = {x.step: x for x in self.recorded}
-        if defers:
-            return named(Recording(step, leaves, self.source, self.depth), (), ancestors)
-        value = self.source.rewriter(step, leaves, self.source)
-        if value is None or self.func is F.scaled_dot_product_attention:
-            return value  # which cannot be run again, as it draws its own dropout
-        return link_computed(value, step, leaves, ancestors)
 
-    def _view(self, x: "Recorded", function: Any, form: Form) -> Tensor | None:
-        args, kwargs = self.arguments([x])
-        if not args or args[0] is not x:
-            return None
-        keeps_grad = Modes.current().grad and form.requires_grad == x.requires_grad
-        detaches = function in (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-        view = View(function, args[1:], kwargs, form, Modes.current(), keeps_grad and not detaches)
-        step = view.of(x.step)
-        alias = named(x.memory, (*x.views, view), {x.step: x}, step=step)
-        alias.owner = x if x.owner is None else x.owner
-        return alias
+class _Recorder:
+    """The tensors of one call, and what their recordings bring to its results."""
 
-    def _operands(self, copies: bool) -> tuple[list[Step], Leaves]:
-        """A step for each tensor, and the leaves behind them all."""
-        steps, leaves = list[Step](), dict[Step, Tensor]()
-        for n, x in enumerate(self.tensors):
-            if any(x is y for y in self.recorded) and isinstance(x, Recorded):
-                steps.append(x.step)
-                leaves |= x.memory.leaves
-            elif self.func in _DIFFERENCES and (step := as_positions(x)):
-                steps.append(step)
+    def __init__(self, kind: type[Deferred], call: Call, function: Any, tensors: list[Any]) -> None:
+        self.kind, self.call, self.function, self.tensors = kind, call, function, tensors
+        self.checkpoint = checkpoints.current()
+
+    def gather(self, start: Origin | None) -> bool:
+        """Look at each tensor. Returns whether the call can be recorded."""
+        self.nodes: list[Any] = []  # for each tensor; None for a stored one
+        self.recorded: list[Any] = []
+        self.inputs: dict[Node, Tensor] = {}
+        self.origins: Sequence[Origin] = () if start is None else (start,)
+        self.loans: Sequence[Loan] = ()
+        self.key: list[Hashable] = (
+            [] if start is None else [start.place.key, start.pairing, torch.get_default_dtype()]
+        )
+        for x in self.tensors:
+            kind = x.__class__
+            if kind is self.kind and x.memory.can_grow(x, self.checkpoint, self.call):
+                self._add_recorded(x)
+            elif kind is Tensor or kind is nn.Parameter:
+                if x.is_nested or x.is_meta or x.layout is not torch.strided:
+                    return False
+                self._add_stored(x, start)
+            elif not isinstance(x, Deferred):
+                return False
+            elif x.memory.is_computed:
+                self._add_stored(x, None)
             else:
-                x = owned(x) if copies or n > 2 or isinstance(x, Deferred) else x
-                steps.append(Step(Form.of(x)))
-                leaves[steps[-1]] = x
-        return steps, leaves
+                compute(x.memory)  # which may compute those before it too
+                return self.gather(start)
+        if self.origins[MOST_PRODUCTS:]:
+            return sum(x.pairing.kind is Kind.PRODUCT for x in self.origins) <= MOST_PRODUCTS
+        return bool(self.origins)
 
-    def _stays_large(self, form: Form) -> bool:
-        """Whether the result has lost neither of the long axes."""
-        if not self.recorded or self.func is F.scaled_dot_product_attention:
-            return self.func is not F.scaled_dot_product_attention
-        largest = max(self.recorded, key=Tensor.numel)
-        whole = largest.memory.step.form.shape
-        before = largest.shape if 8 * largest.numel() > math.prod(whole) else whole
-        lost = max(Counter(before) - Counter(form.shape), default=0)
-        kept_size = self.func not in PRODUCTS and 4 * math.prod(form.shape) > math.prod(before)
-        return 2 * lost <= min(self.source.birth[:2]) or kept_size
+    def operands(self) -> list[Operand]:
+        """What a plan is made from."""
+        wholes = [
+            x.memory.node if node and isinstance(x, Deferred) else None
+            for x, node in zip(self.tensors, self.nodes, strict=True)
+        ]
+        return [
+            Operand(node.step.form if node else Form.of(x), node, whole)
+            for x, node, whole in zip(self.tensors, self.nodes, wholes, strict=True)
+        ]
 
-    def _meets_stored(self, form: Form) -> bool:
-        stored = (x for x in self.tensors if not isinstance(x, Recorded) and x.is_floating_point())
-        return any(x.numel() >= math.prod(form.shape) for x in stored)
+    def carry_out(self, task: Task) -> Any:
+        action = task.action
+        if action is Action.RETURN:
+            return self.tensors[task.argument]
+        if action is Action.VIEW:
+            return new_view(self.tensors[0], task.step, task.offset)
+        if action is Action.DEFER:
+            return self._defer(task.step)
+        return self._reduce(task) if action is Action.REDUCE else self._write(task.step)
+
+    def _add_recorded(self, x: Any) -> None:
+        memory, inputs = x.memory, x.inputs
+        self.nodes += (x.node,)
+        self.recorded += (x,)
+        self.key += (x.node.step,)
+        self.loans += memory.loans
+        if not self.inputs:
+            self.inputs = inputs
+        else:
+            is_shared = not self.inputs.keys().isdisjoint(inputs)
+            self.inputs = self.inputs | inputs
+            if is_shared:  # which the steps alone do not say
+                self.key += (tuple(map([*self.inputs].index, inputs)),)
+        if not self.origins:
+            self.origins = memory.origins
+        elif self.origins is not memory.origins:
+            self.origins = _merged(self.origins, memory.origins)
+
+    def _add_stored(self, x: Tensor, start: Origin | None) -> None:
+        form = x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+        is_an_axis = start and start.pairing.kind is Kind.MASK and x.numel() in start.pairing[1:3]
+        if is_an_axis and self.call.run.keeper.are_positions(x):
+            self.nodes += (StepNode(step := _positions_step(form)),)
+            self.key += (step,)
+        else:
+            self.nodes += (None,)
+            self.key += (form,)
+
+    def _defer(self, step: Step) -> Tensor:
+        node, inputs = self._new_node(step, self.nodes, keeps_inputs=True)
+        upstream = self._upstream(self.recorded) if step.form.requires_grad else {}
+        memory = Recording(node, self.checkpoint, self.origins, self.loans, self.call.run)
+        x = new_deferred(self.kind, memory, inputs)
+        if self.function in allowed.SOFTMAXES:
+            self.origins[-1].has_softmax = True
+        if step.form.requires_grad:
+            _link(x, upstream, is_write=False)
+        return x
+
+    def _reduce(self, task: Task) -> Any:
+        """The pass's result for a small tensor."""
+        step, origin = task.step, self.origins[-1]
+        if origin.reads >= MOST_READS or not (origin.has_softmax or self._pays_in_blocks(origin)):
+            return NotImplemented
+        for loan in self.loans:
+            loan.check()
+        if task.match is None:
+            node, inputs = self._new_node(step, self.nodes, keeps_inputs=False)
+            task.match = self.call.scope.rewriter.match(node, inputs, origin)
+        if task.match.launch is None:
+            origin.place.note_match(task.match)
+            return NotImplemented
+        node, inputs = self._new_node(step, self.nodes, keeps_inputs=step.form.requires_grad)
+        result = task.match.launch(*inputs.values())
+        origin.reads += origin.checkpoint == self.checkpoint  # or a recomputation would count too
+        for other in self.origins:
+            other.is_fused = other.place.has_saved = True
+            other.is_consumed |= self.function in allowed.PRODUCTS
+        if not step.form.requires_grad:
+            return result
+        return link_kernel_result(result, node, inputs, self._upstream(self.recorded))
+
+    def _pays_in_blocks(self, origin: Origin) -> bool:
+        """Whether scores that have met no softmax are worth the time that blocks take."""
+        scope, pairing = self.call.scope, origin.pairing
+        if scope.rewriter.options.strict or not scope.limits.entries:
+            return True
+        least = LEAST_IN_BLOCKS if self.recorded[0].is_cpu else LEAST_IN_BLOCKS_ON_A_GPU
+        return pairing.kind is not Kind.TABLE and pairing.entries >= least
+
+    def _write(self, step: Step) -> Any:
+        """Give the target's memory a new node, and so every tensor that shows it."""
+        target = self.tensors[0]
+        memory, owner = target.memory, target.memory.references[0]()
+        views = [x for x in memory.tensors() if x is not owner]
+        if memory.is_pinned or memory.checkpoint != self.checkpoint:
+            return NotImplemented
+        if step.form.requires_grad and (owner is None or not all(map(_passes_gradients, views))):
+            return NotImplemented
+        upstream = {
+            node: x for node, x in self._upstream(self.recorded).items() if x.memory is not memory
+        }
+        old = memory.node
+        memory.node, inputs = self._new_node(step, [old, *self.nodes[1:]], keeps_inputs=True)
+        memory.origins, memory.loans = self.origins, self.loans
+        moved = {old: memory.node}
+        for x in memory.tensors():
+            for node in views_between(old, x.node):
+                if node not in moved:
+                    source = moved[node.operands[0]]
+                    moved[node] = StepNode(_view_step(node.step, source.step), (source,))
+            x.node.forget_tensor()
+            x.node, x.inputs = moved[x.node], inputs
+        if step.form.requires_grad:
+            _link(owner, upstream, is_write=True)
+            with making_views:  # autograd makes each view again
+                for x in views:
+                    note_history(x)
+        return None if self.function is Tensor.__setitem__ else target
+
+    def _new_node(
+        self, step: Step, operands: list[Any], keeps_inputs: bool
+    ) -> tuple[Node, dict[Node, Tensor]]:
+        """A node for `step`, and all its inputs. If they are kept, no later write reaches them."""
+        inputs = self.inputs
+        if None in operands:
+            operands, inputs = [*operands], {**inputs}
+            for n, x in enumerate(self.tensors):
+                if operands[n] is None:
+                    operands[n] = Node()
+                    inputs[operands[n]] = self._kept(x, step) if keeps_inputs else x
+        if step.form.requires_grad and keeps_inputs:
+            for loan in self.loans:
+                if not loan.is_saved_by_eager:
+                    loan.end()
+        return StepNode(step, operands), inputs
+
+    def _kept(self, x: Tensor, step: Step) -> Tensor:
+        """What a recipe holds in place of the stored tensor `x`."""
+        pairing, keeper = self.origins[-1].pairing, self.call.run.keeper
+        pairs = pairing.queries * pairing.keys
+        is_factor = self.function in allowed.PRODUCTS and x.shape[-2:] != pairing[1:3]
+        if is_factor or 2 * x.numel() < pairs or 2 * distinct(x).numel() < pairs:
+            return private_copy(x)
+        is_saved = step.form.requires_grad and self.function in _SAVES_ITS_MASK
+        is_saved = is_saved and not x.is_floating_point()
+        if (is_saved or not step.modes.grad) and (loan := keeper.borrow(x, is_saved)):
+            self.loans = (*self.loans, loan)
+            return loan.alias
+        return keeper.shared_copy(x)
+
+    @staticmethod
+    def _upstream(recorded: Sequence[Any]) -> dict[Node, Any]:
+        """The deferred tensors that a gradient would pass through, and that the model holds."""
+        upstream = {}
+        for x in recorded:
+            if x.requires_grad:
+                memory = x.memory
+                views = () if x.node is memory.node else views_between(memory.node, x.node)
+                for node in (*memory.upstream, memory.node, *views):
+                    if (held := node.tensor()) is not None:
+                        upstream[node] = held
+        return upstream
+
+
+def _link(x: Any, upstream: dict[Node, Any], is_write: bool) -> None:
+    link(x, x.node, x.inputs, upstream, is_write)
+    note_history(x)
+    x.memory.upstream, reference = (*upstream,), weakref.ref(x.memory)
+    for source in upstream.values():
+        source.memory.downstream += (reference,)
+
+
+def _merged(a: Sequence[Origin], b: Sequence[Origin]) -> Sequence[Origin]:
+    """The origins of both, with the one that most surely has the scores last."""
+    return sorted({*a, *b}, key=attrgetter("rank"))
+
+
+def _passes_gradients(view: Any) -> bool:
+    """Whether autograd follows `view` through a write. It does not follow a split or a detach."""
+    steps = [node.step for node in views_between(view.memory.node, view.node)]
+    return all(step.modes.grad and step.function in allowed.RECORDED for step in steps)
+
+
+@lru_cache(256)
+def _positions_step(form: tuple[Any, ...]) -> Step:
+    shape, _, dtype, device, _ = form
+    template, _, numbers = split_arguments((shape, dtype, device), {})
+    return Step(Form(*form), positions, template, numbers)
+
+
+@lru_cache(1024)
+def _view_step(step: Step, source: Step) -> Step:
+    """`step`, as a view of what `source` gives."""
+    return replace(step, form=step.form._replace(requires_grad=source.form.requires_grad))

@@ -1,162 +1,193 @@
 """Handing recordings to the pass as FX graphs, once for each structure."""
 
+import gc
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
-from attn_rewrite.deferred.recipe import Step, ordered
-from attn_rewrite.deferred.tensor import Leaves
+from attn_rewrite.deferred.steps import Node, Step, Values, nodes_behind
+from attn_rewrite.deferred.templates import join_arguments
 from attn_rewrite.graph.nodes import MODES, RECORDED
 from attn_rewrite.internals import ambient, symbolics
-from attn_rewrite.options import Options, is_named
-from attn_rewrite.recording.templates import Template, taken_apart
-from attn_rewrite.recording.tensor import Source
+from attn_rewrite.kernels.dropout import seeded_dropout
+from attn_rewrite.options import Options
+from attn_rewrite.recording import allowed
+from attn_rewrite.recording.calls import Write
+from attn_rewrite.recording.launchers import launcher
+from attn_rewrite.recording.places import Match, Origin, Place
+from attn_rewrite.recording.plans import Plan
+from attn_rewrite.recording.variants import Variant, changed_positions
+from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
-from attn_rewrite.rewriting import Rewriting
+from attn_rewrite.rewriting import Rewriting, announce
+from attn_rewrite.spec.expr import dtype_name
 
-STRUCTURES, VARIANTS = 128, 8  # kept at most: in all, and of each structure
-_TAKE_TENSORS = ("mul", "div", "truediv", "true_divide", "add", "sub")  # in place of a float
+# Nothing is evicted, since a checkpoint's recomputation must get its forward's answer.
+MOST_STRUCTURES, MOST_VARIANTS = 512, 8
+# These take a tensor in place of a float.
+_TAKE_TENSORS = allowed.spellings(allowed.ARITHMETIC, "{} __{}__ {}_ __i{}__") | {seeded_dropout}
+_KEEPS_CHANGING = "its steps or their numbers keep changing, and each change costs a new match"
 
 
-class _Recording:
-    """The steps behind a result, taken apart into a structure, numbers and tensors."""
+class Rewriter:
+    def __init__(self, options: Options, report: Report) -> None:
+        self.options, self.report = options, report
+        self.plans: dict[Hashable, Plan | None] = {}
+        self._variants: dict[Hashable, list[Variant[Match]]] = {}
+        self._lock = threading.RLock()
 
-    def __init__(self, root: Step, leaves: Leaves) -> None:
-        self.steps = ordered(root)
-        places = {step: n for n, step in enumerate(self.steps)}
-        self.tensors = [leaves[step] for step in self.steps if step.function is None]
-        self.calls: dict[Step, tuple[Template, list[Step], range]] = {}
-        self.numbers: list[Any] = [size for x in self.tensors for size in x.shape]
-        parts: list[Hashable] = [torch.get_default_dtype(), *map(_layout, self.tensors)]
-        for step in self.steps:
-            if step.function is not None:
-                template, operands, numbers = taken_apart(step.args, step.kwargs, Step)
-                own = range(len(self.numbers), len(self.numbers) + len(numbers))
-                self.calls[step], self.numbers = (template, operands, own), self.numbers + numbers
-                parts.append(
-                    (step.function, template, *map(places.get, operands), step.modes, step.origin)
-                )
+    def match(self, root: Node, inputs: Values, origin: Origin) -> Match:
+        """The pass's way to compute `root` from tensors like `inputs`."""
+        recipe = _Recipe(root, inputs)
+        key = recipe.structure, origin.place.key
+        with self._lock:
+            known = self._variants.get(key, [])
+            variant = next((x for x in known if x.serves(recipe.numbers)), None)
+            if variant is None:
+                is_full = not known and len(self._variants) >= MOST_STRUCTURES
+                if is_full or len(known) >= MOST_VARIANTS:
+                    return Match(None, keeps_changing=True)
+                variant = self._new_variant(recipe, known, origin)
+                self._variants[key] = [*known, variant]
+                # The pass leaves tracebacks in cycles. They hold the model's frames, and so its
+                # tensors, which would then seem to outlive the call.
+                gc.collect()
+        match = variant.result
+        if match.launch is None:
+            return match
+        return match._replace(
+            launch=partial(match.launch, *recipe.varying_numbers(variant.varying))
+        )
+
+    def report_unfused(self, place: Place, shape: Any, dtype: Any) -> None:
+        """Report attention that ran as it was written, unless the pass has."""
+        if place.is_reported:
+            return
+        size = shape.numel() * dtype.itemsize
+        site = SiteReport(place.module, place.file, place.line, list(shape), dtype_name(dtype))
+        site.original_bytes = site.rewritten_bytes = size
+        if place.keeps_changing:
+            site.code, site.reason = "keeps-changing", _KEEPS_CHANGING
+        else:
+            site.code, site.reason = (
+                "weights-escape",
+                f"the scores are needed whole by {place.cause}",
+            )
+        if site not in self.report.sites:
+            self.report.sites.append(site)
+        announce([site], self.options)
+        place.is_reported = True
+
+    def _new_variant(
+        self, recipe: "_Recipe", known: list[Variant[Match]], origin: Origin
+    ) -> Variant[Match]:
+        """The lengths are symbols from the start, and any other number once it has changed."""
+        lengths = origin.pairing.queries, origin.pairing.keys
+        changed = changed_positions(recipe.numbers, known)
+        varying = [
+            n
+            for n, x in enumerate(recipe.numbers)
+            if (n in changed or (isinstance(x, int) and x in lengths)) and recipe.may_vary(n)
+        ]
+        rewriting, variant = self._rewritten(recipe, varying, origin.place.module)
+        if varying and any(site.code == "trace-failed" for site in rewriting.report.sites):
+            # Some step takes no symbol.
+            rewriting, variant = self._rewritten(recipe, [], origin.place.module)
+        self.report.sites += rewriting.report.sites
+        announce(rewriting.report.sites, self.options)
+        return variant
+
+    def _rewritten(
+        self, recipe: "_Recipe", varying: list[int], module: str
+    ) -> tuple[Rewriting, Variant[Match]]:
+        symbols, graph = symbolics.Symbols(), recipe.graph(varying, module)
+        with ambient.neutral(), symbols.mode:
+            fakes = recipe.fakes(varying, symbols)
+        with ambient.tracing():
+            rewriting = Rewriting(graph, fakes, self.options, defers=False)
+            rewriting.try_on([*recipe.varying_numbers(varying), *recipe.inputs.values()])
+            result = rewriting.result(owns_inputs=True)
+            run = launcher(result) if rewriting.candidates else None
+        match = Match(run, is_reported=bool(rewriting.report.sites))
+        return rewriting, Variant(recipe.numbers, varying, symbols.guards(), match)
+
+
+class _Recipe:
+    """The nodes behind a result, taken apart into a structure, numbers and input tensors."""
+
+    def __init__(self, root: Node, inputs: Values) -> None:
+        self.inputs = inputs
+        self.calls = [node for node in nodes_behind([root]) if node.step]
+        self.numbers: list[Any] = [size for x in inputs.values() for size in x.shape]
+        self._spans: list[range] = []  # of each call's own numbers
+        places = {node: n for n, node in enumerate([*inputs, *self.calls])}
+        parts: list[Hashable] = [torch.get_default_dtype(), *map(_layout, inputs.values())]
+        for node in self.calls:
+            step = node.step
+            self._spans.append(range(len(self.numbers), len(self.numbers) + len(step.numbers)))
+            self.numbers += step.numbers
+            operands = map(places.get, node.operands)
+            parts.append((step.function, step.template, step.modes, step.line, *operands))
         self.structure = tuple(parts)
 
     def may_vary(self, n: int) -> bool:
-        """A size or an index beyond 1 can be a symbol, and a float in arithmetic a tensor."""
+        """Whether the nth number can be a symbol, as a size can, or a tensor, as a factor can."""
         if isinstance(self.numbers[n], int):
             return self.numbers[n] > 1
-        step = next(step for step, (_, _, own) in self.calls.items() if n in own)
-        name = getattr(step.function, "__name__", "").strip("_")
-        return name in _TAKE_TENSORS and not step.kwargs
+        step = next(x.step for x, span in zip(self.calls, self._spans, strict=True) if n in span)
+        function, keywords = step.function, step.template[0]
+        if isinstance(function, Write):
+            function, keywords = function.functions[-1], function.keywords[-1]
+        return function in _TAKE_TENSORS and not keywords
 
-    def inputs(self, varying: Sequence[int]) -> list[Any]:
+    def varying_numbers(self, varying: Sequence[int]) -> list[Any]:
+        """The graph's first arguments."""
         numbers = (self.numbers[n] for n in varying)
-        given = (
+        return [
             x if isinstance(x, int) else torch.tensor(x, dtype=torch.float64, device="cpu")
             for x in numbers
-        )
-        return [*given, *self.tensors]
+        ]
 
     def fakes(self, varying: Sequence[int], symbols: symbolics.Symbols) -> list[Any]:
-        """As `inputs`, under the fake mode of `symbols`."""
+        """All the graph's arguments, under the fake mode of `symbols`."""
         numbers = list(self.numbers)
         for n in varying:
-            is_size = isinstance(numbers[n], int)
-            numbers[n] = (
-                symbols.new(numbers[n])
-                if is_size
-                else torch.empty((), dtype=torch.float64, device="cpu")
-            )
+            if isinstance(numbers[n], int):
+                numbers[n] = symbols.new(numbers[n])
+            else:
+                numbers[n] = torch.empty((), dtype=torch.float64, device="cpu")
         sizes = iter(numbers)
-        tensors = [_fake(x, [next(sizes) for _ in x.shape]) for x in self.tensors]
+        tensors = [_fake(x, [next(sizes) for _ in x.shape]) for x in self.inputs.values()]
         return [*(numbers[n] for n in varying), *tensors]
 
     def graph(self, varying: Sequence[int], module: str) -> GraphModule:
         graph, numbers = Graph(), list(self.numbers)
         for n in varying:
             numbers[n] = graph.placeholder(f"number_{n}")
-        leaves = (step for step in self.steps if step.function is None)
-        made: dict[Step, Node] = {x: graph.placeholder(f"input_{n}") for n, x in enumerate(leaves)}
-        for step, (template, operands, own) in self.calls.items():
-            given = [numbers[n] for n in own]
-            if not any(x.form.dtype.is_floating_point and x.form.shape for x in operands):
+        made = {x: graph.placeholder(f"input_{n}") for n, x in enumerate(self.inputs)}
+        for node, span in zip(self.calls, self._spans, strict=True):
+            step, own = node.step, [numbers[n] for n in span]
+            if not any(map(self._is_float_array, node.operands)):
                 # A float64 tensor would then decide the result's type, as a Python float does not.
-                for place, n in enumerate(own):
+                for place, n in enumerate(span):
                     if n in varying and isinstance(self.numbers[n], float):
-                        given[place] = graph.call_method("to", (numbers[n], step.form.dtype))
-            args, kwargs = template.filled([made[x] for x in operands], given)
-            node = made[step] = graph.call_function(_callable(step), args, kwargs)
-            node.meta |= {RECORDED: True, MODES: step.modes, "nn_module_stack": {"": (module, "")}}
-            if step.origin:
-                node.meta["stack_trace"] = 'File "{}", line {}'.format(*step.origin)
-        graph.output(made[self.steps[-1]])
+                        own[place] = graph.call_method("to", (numbers[n], step.form.dtype))
+            args, kwargs = join_arguments(step.template, [made[x] for x in node.operands], own)
+            call = made[node] = graph.call_function(_callable(step), tuple(args), kwargs)
+            call.meta |= {RECORDED: True, MODES: step.modes, "nn_module_stack": {"": (module, "")}}
+            if step.line:
+                call.meta["stack_trace"] = 'File "{}", line {}'.format(*step.line)
+        graph.output(made[self.calls[-1]])
         return GraphModule(torch.nn.Module(), graph)
 
-
-@dataclass(frozen=True)
-class _Variant:
-    numbers: Sequence[Any]  # those that it was made for
-    varying: Sequence[int]  # and the positions of those that may differ
-    accepts: Callable[[Sequence[int]], bool]  # the varying integers
-    run: Callable[..., Tensor] | None
-
-    def serves(self, numbers: Sequence[Any]) -> bool:
-        pairs = enumerate(zip(numbers, self.numbers, strict=True))
-        fixed = all(a == b or n in self.varying for n, (a, b) in pairs)
-        return fixed and self.accepts([x for n in self.varying if isinstance(x := numbers[n], int)])
-
-
-@dataclass
-class Rewriter:
-    options: Options
-    report: Report
-    _variants: OrderedDict[Hashable, list[_Variant]] = field(default_factory=OrderedDict)
-    _lock: Any = field(default_factory=threading.RLock)
-
-    def __call__(self, root: Step, leaves: Leaves, source: Source) -> Tensor | None:
-        recording = _Recording(root, leaves)
-        key = recording.structure, is_named(source.module, self.options.logsparse_modules)
-        with self._lock:
-            variants = self._variants[key] = self._variants.pop(key, [])
-            variant = next((x for x in variants if x.serves(recording.numbers)), None)
-            if variant is None:
-                variants.append(variant := self._rewritten(recording, variants, source))
-                del variants[:-VARIANTS]
-                while len(self._variants) > STRUCTURES:
-                    self._variants.popitem(last=False)
-        return variant.run(*recording.inputs(variant.varying)) if variant.run else None
-
-    def _rewritten(self, recording: _Recording, known: list[_Variant], source: Source) -> _Variant:
-        """The lengths are symbols from the start, and any other number once it has changed."""
-        varying = [
-            n
-            for n, x in enumerate(recording.numbers)
-            if (isinstance(x, int) and x in source.birth[:2])
-            or any(x != v.numbers[n] for v in known)
-            if recording.may_vary(n)
-        ]
-        rewriting, variant = self._tried(recording, varying, source)
-        if varying and any(site.code == "trace-failed" for site in rewriting.report.sites):
-            rewriting, variant = self._tried(recording, [], source)  # some step takes no symbol
-        self.report.sites += rewriting.report.sites
-        rewriting.announce()
-        return variant
-
-    def _tried(
-        self, recording: _Recording, varying: list[int], source: Source
-    ) -> tuple[Rewriting, _Variant]:
-        symbols, graph = symbolics.Symbols(), recording.graph(varying, source.module)
-        with ambient.neutral(), symbols.mode:
-            fakes = recording.fakes(varying, symbols)
-        with ambient.tracing():
-            rewriting = Rewriting(graph, fakes, self.options, defers=False)
-            rewriting.try_on(recording.inputs(varying))
-            result = rewriting.result(owns_inputs=True)
-        run = result.forward if rewriting.candidates else None
-        return rewriting, _Variant(recording.numbers, varying, symbols.guards(), run)
+    def _is_float_array(self, node: Node) -> bool:
+        x = node.step.form if node.step else self.inputs[node]
+        return x.dtype.is_floating_point and len(x.shape) > 0
 
 
 def _layout(x: Tensor) -> Hashable:
@@ -166,7 +197,7 @@ def _layout(x: Tensor) -> Hashable:
 
 
 def _fake(x: Tensor, shape: Sequence[Any]) -> Tensor:
-    """Dense, with `x`'s order in memory."""
+    """A dense tensor of `shape`, with `x`'s order in memory."""
     held = [size if step else 1 for size, step in zip(shape, x.stride(), strict=True)]
     order = sorted(range(x.dim()), key=lambda dim: -x.stride()[dim])
     fake = torch.empty_permuted(held, order, dtype=x.dtype, device=x.device)
@@ -176,7 +207,6 @@ def _fake(x: Tensor, shape: Sequence[Any]) -> Tensor:
 def _callable(step: Step) -> Callable[..., Tensor]:
     """A function that FX can name, whatever kind of callable the step has."""
     function, modes = step.function, step.modes
-    assert function is not None
 
     def call(*args: Any, **kwargs: Any) -> Tensor:
         if modes == ambient.Modes.current():

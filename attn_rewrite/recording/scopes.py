@@ -1,117 +1,96 @@
-"""Where recordings may start: in a thread, while a fused module or function is running."""
+"""Running a fused module or function, with the mode on only where it can find something.
 
-import contextlib
+The mode costs microseconds for every call into PyTorch. So a scope is watched in full only when
+its arguments have new sizes. From then on the mode looks at the functions that mattered. If none
+did, it runs with the mode off. The modules that it calls decide for themselves.
+"""
+
 import sys
-import threading
-import types
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from types import FrameType
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from attn_rewrite.internals import ambient, checkpoints, dispatch, dynamo, function_modes
+from attn_rewrite.recording.mode import EVERYTHING, WATCHER
+from attn_rewrite.recording.recording import settle
+from attn_rewrite.recording.running import Call, Findings, Scope, WatchList, thread
+from attn_rewrite.recording.signatures import shapes_in, signature_of
+from attn_rewrite.recording.watching import NOTHING, is_audit, learn
 
-from attn_rewrite.deferred.tensor import READS
-from attn_rewrite.graph.nodes import LONG
-from attn_rewrite.internals import ambient, checkpoints, dispatch, dynamo
-from attn_rewrite.recording.births import SHAPES, birth
-from attn_rewrite.recording.record import record
-from attn_rewrite.recording.rewriter import Rewriter
-from attn_rewrite.recording.tensor import QUERIES, WATCHES, Recorded, Source
-
-LARGE = 2**18  # scores; fewer take less time than recording them would
-_UNRECORDED = {*QUERIES, *READS, *WATCHES, torch.autograd.grad, Tensor.backward}
-_OURS = {Tensor, nn.Parameter, Recorded}
-# To a mode this is one call, so its body is run with the check for modes taken out.
-_multi_head = types.FunctionType(
-    F.multi_head_attention_forward.__code__,
-    vars(F) | {"has_torch_function": lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
+Function = Callable[..., Any]
 
 
-@dataclass(frozen=True, eq=False)
-class Scope:
-    rewriter: Rewriter | None  # None for an excluded module
-    module: str
-    at_any_size: bool = False
-
-    def enter(self, frame: types.FrameType) -> None:
-        """Until `exit`, or until `frame` has gone: an interrupt skips a module's hooks."""
-        calls = _calls()
-        while calls and not _is_running(calls[-1].frame):
-            calls[-1].scope.exit()
-        installs = not ambient.has_function_mode(_RECORDER)
-        calls.append(_Call(self, frame, installs))
-        if installs:
-            _RECORDER.__enter__()
-
-    def exit(self) -> None:
-        calls = _calls()
-        if calls and calls[-1].scope is self and calls.pop().installed:
-            ambient.remove_function_mode(_RECORDER)
-
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        self.enter(sys._getframe(2))
-        try:
-            yield
-        finally:
-            self.exit()
+def call_scope(scope: Scope, function: Function, args: Any, kwargs: Any, is_training: bool) -> Any:
+    """Call `function` as the code of `scope`."""
+    parent = thread.call
+    if scope.is_excluded or scope.is_compiled:
+        return _run(scope, NOTHING, function, args, kwargs)
+    if scope.is_plain and parent is not None and parent.watched is not EVERYTHING:
+        return _run(scope, NOTHING, function, args, kwargs)
+    scope.outermost_calls += parent is None
+    audits = is_audit(scope.outermost_calls) if parent is None else parent.is_audit
+    signature = signature_of(args, kwargs, is_training)
+    if audits or signature not in scope.watch_lists:
+        # Nothing starts under a transform, or in what Dynamo compiles, so that teaches nothing.
+        to_learn = None if dynamo.frame_handler() or ambient.is_transformed() else signature
+        return _run(scope, EVERYTHING, function, args, kwargs, to_learn, audits)
+    watched = scope.watch_lists[signature]
+    if not watched and parent is not None and parent.is_quiet:
+        return function(*args, **kwargs)
+    return _run(scope, watched, function, args, kwargs)
 
 
-@dataclass(frozen=True)
-class _Call:
-    scope: Scope
-    frame: types.FrameType
-    installed: bool  # whether it put the recorder on
+def _repeat(scope: Scope, watched: WatchList, function: Function, *args: Any) -> Any:
+    return _run(scope, watched, function, args, {})
 
 
-_thread = threading.local()
+def _run(
+    scope: Scope,
+    watched: WatchList,
+    function: Function,
+    args: Any,
+    kwargs: Any,
+    to_learn: Hashable = None,
+    audits: bool = False,
+) -> Any:
+    """Call `function` with the mode as `watched` needs it, and learn from it for a signature."""
+    if not dispatch.are_functions_enabled():  # as in the backward of a subclass's tensor
+        with dispatch.with_functions():
+            return _run(scope, watched, function, args, kwargs, to_learn, audits)
+    parent, has_failed = thread.call, True
+    try:
+        call = _enter(scope, watched, sys._getframe())
+        if to_learn is not None:
+            call.findings, call.is_audit = _new_findings(args, kwargs), audits
+        result = function(*args, **kwargs)
+        if call.findings is not None:
+            learn(call, call.findings, to_learn)
+        has_failed = False
+        return result
+    finally:
+        _leave(parent, has_failed)
 
 
-def _calls() -> list[_Call]:
-    return vars(_thread).setdefault("calls", [])
+def _enter(scope: Scope, watched: WatchList, frame: FrameType) -> Call:
+    call = thread.call = Call(scope, watched, thread.call, frame, _repeat)
+    function_modes.switch(WATCHER, bool(watched) or call.run.needs_mode())
+    return call
 
 
-def _is_running(frame: types.FrameType) -> bool:
-    current: types.FrameType | None = sys._getframe(1)
-    while current is not None and current is not frame:
-        current = current.f_back
-    return current is frame
+def _leave(parent: Call | None, has_failed: bool) -> None:
+    call, thread.call = thread.call, parent
+    is_on = parent is not None and (bool(parent.watched) or parent.run.needs_mode())
+    function_modes.switch(WATCHER, is_on)
+    if call is None or call is parent:  # it was interrupted before it began
+        return
+    del call.frame  # which holds the call, and its arguments
+    if parent is None and call.run.recordings:
+        settle(call.run, has_failed)
 
 
-class _Recorder(TorchFunctionMode):
-    """Sees every call, so it does least for those that start nothing."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            if func is F.multi_head_attention_forward and _OURS.issuperset(types):
-                with self:
-                    return _multi_head(*args, **kwargs)
-            if func in SHAPES or (Recorded in types and func not in _UNRECORDED):
-                result = _recorded(func, types, args, kwargs or {})
-                if result is not NotImplemented:
-                    return result
-        return func(*args, **kwargs) if kwargs else func(*args)
+def _new_findings(args: Any, kwargs: Any) -> Findings:
+    return Findings(shapes_in(args, kwargs), checkpoints.may_be_recomputed())
 
 
-def _recorded(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    if not (calls := _calls()) or not _OURS.issuperset(types):
-        return NotImplemented
-    scope, found = calls[-1].scope, None
-    with dispatch.no_functions():
-        if func in SHAPES:
-            found = birth(
-                func, (*args, *kwargs.values()), *((2, 0) if scope.at_any_size else (LONG, LARGE))
-            )
-        if not ((found or Recorded in types) and scope.rewriter and _is_running(calls[-1].frame)):
-            return NotImplemented
-        checkpoints.around_recomputation(scope.entered)  # which must save the same tensors again
-        return record(func, args, kwargs, found and Source(found, scope.module, scope.rewriter))
-
-
-_RECORDER = _Recorder()
-dynamo.never_compile(_Recorder.__torch_function__)
+dynamo.never_compile(call_scope, _repeat, _run, callees=False)
+dynamo.never_compile(_enter, _leave, _new_findings)

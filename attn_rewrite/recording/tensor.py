@@ -1,120 +1,99 @@
-"""A deferred tensor whose recipe can grow, and which has aliases that see its writes."""
+"""A deferred tensor whose recipe can grow, while the fused call that made it is running."""
 
-import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from attn_rewrite.deferred.links import link
-from attn_rewrite.deferred.recipe import Step
-from attn_rewrite.deferred.tensor import Deferred, Leaves, Memory
-from attn_rewrite.internals import dispatch, dynamo, trees
-from attn_rewrite.recording.births import Birth
-from attn_rewrite.recording.calls import View
-
-_PROPERTIES = "shape dtype device ndim layout is_cuda is_cpu is_nested is_sparse is_meta is_leaf"
-_PROPERTIES += " requires_grad grad_fn grad retains_grad"
-# Calls that read no values
-QUERIES = {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous, Tensor.__len__),
-    *(Tensor.is_floating_point, Tensor.is_complex, Tensor.element_size, torch.is_floating_point),
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
-}
-WATCHES = (Tensor.register_hook, Tensor.retain_grad)
-
-
-class Source(NamedTuple):
-    """Where a recording began."""
-
-    birth: Birth
-    module: str
-    rewriter: "Rewriter"
-
-
-class Rewriter(Protocol):
-    def __call__(self, root: Step, leaves: Leaves, source: Source) -> Tensor | None:
-        """The value of `root` by the pass, or None if the pass finds nothing to rewrite."""
-
-
-class Recording(Memory):
-    def __init__(self, step: Step, leaves: Leaves, source: Source, depth: int) -> None:
-        super().__init__(step, leaves)
-        self.source, self.depth, self.ended = source, depth, False
-        self.names: weakref.WeakValueDictionary[int, Recorded] = weakref.WeakValueDictionary()
+from attn_rewrite.deferred.tensor import DETACHES, Deferred, compute_and_call
+from attn_rewrite.internals import checkpoints, dispatch, hollow, trees
+from attn_rewrite.kernels.dropout import seeded_dropout
+from attn_rewrite.recording import allowed
+from attn_rewrite.recording.places import model_frame
+from attn_rewrite.recording.record import record
+from attn_rewrite.recording.recording import Recording
+from attn_rewrite.recording.respelling import RESPELLINGS
+from attn_rewrite.recording.running import Call, thread
+from attn_rewrite.recording.stored import Dropout, call_following
 
 
 class Recorded(Deferred):
     memory: Recording
-    step: Step
-    views: tuple[View, ...] = ()  # from the tensor that owns the memory
-    owner: "Recorded | None" = None
-    node: Any = None  # the autograd node that it was given here
 
-    def contents(self) -> Tensor:
-        return _viewed(self.memory.read(), self.views)
-
-    def alias(self) -> "Recorded":
-        self.memory.ended = True  # the alias will not be told of a write
-        twin = Recorded(self.memory, self.step)
-        twin.step, twin.views = self.step, self.views
-        return twin
-
-    @property
-    def is_as_recorded(self) -> bool:
-        """False once autograd knows it as more than its step, as after a custom function."""
-        return self.grad_fn is self.node and self.requires_grad == self.step.form.requires_grad
-
-    @property
-    def is_open(self) -> bool:
-        return self.memory.value is None and not self.memory.ended and self.is_as_recorded
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    @staticmethod
+    def handle(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Record a call if it is allowed, and otherwise make it as eager would have."""
+        call = thread.call
         with dispatch.no_functions():
-            watched = args[:1] if func in WATCHES else ()
-            for x in trees.tree_leaves(args[1]) if func is torch.autograd.grad else watched:
-                if isinstance(x, Recorded):
-                    x.step.watched = x.memory.ended = True
-            if func not in QUERIES and func is not Tensor.detach:
-                args = tuple(map(_in_autograd, args))
-        return super().__torch_function__(func, types, args, kwargs)
+            if call is not None and not call.scope.is_excluded and {*types} <= ORDINARY:
+                result = _record_any(call, func, args, kwargs)
+                if result is not NotImplemented:
+                    return result
+            if func not in DETACHES:
+                _blame(func, args)
+        caller = None if call is None else partial(call_following, call)
+        return compute_and_call(func, types, args, kwargs, caller)
 
 
-dynamo.never_compile(Recorded.__torch_function__)
+_CASTS = (Tensor.to, Tensor.type)
+ORDINARY = {Tensor, nn.Parameter, Deferred, Recorded}  # other subclasses have ways of their own
 
 
-def _in_autograd(x: Any) -> Any:
-    """To be read, an alias must be a view of the owner for autograd to see writes."""
-    if isinstance(x, list | tuple) and any(isinstance(y, Recorded) for y in x):
-        return [*map(_in_autograd, x)]
-    if not isinstance(x, Recorded) or x.owner is None or x.step.is_watched:
+def _record_any(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func in _CASTS and args[1:] and args[1] is args[0].dtype and not (args[2:] or kwargs):
+        return args[0]  # models cast their weights often, and mostly to the type that they have
+    if func in RESPELLINGS:
+        func, args, kwargs = RESPELLINGS[func](*args, **kwargs)
+        if not any(x.__class__ is Recorded for x in args):
+            return func(*args, **kwargs) if _is_plain(args, kwargs) else NotImplemented
+    if func in allowed.DROPOUTS:
+        return _record_dropout(call, Dropout.of(*args, **kwargs))
+    if func in allowed.LIKE and args and args[0].numel() < _pairs(args[0]) / 2:
+        with hollow.as_dense():  # it reads no values
+            return func(*args, **kwargs)
+    if func in allowed.RECORDED:
+        return record(Recorded, call, func, args, kwargs)
+    return NotImplemented
+
+
+def _record_dropout(call: Call, dropout: Dropout) -> Any:
+    x = dropout.x
+    if dropout.is_idle:
         return x
-    return _viewed(x.owner, x.views) if x.is_as_recorded else x
+    if x.__class__ is not Recorded or x.memory.is_computed or not dropout.can_be_seeded:
+        return NotImplemented
+    origin = x.memory.origins[-1]
+    if not origin.may_be_attention or not x.memory.can_grow(x, checkpoints.current(), call):
+        return NotImplemented
+    origin.place.is_attention = True
+    # The seed has been drawn, so from here on the result must come from it.
+    result = _record_or_call(call, seeded_dropout, dropout.seeded_arguments())
+    return _record_or_call(call, Tensor.copy_, (x, result)) if dropout.is_in_place else result
 
 
-def _viewed(x: Tensor, views: Sequence[View]) -> Tensor:
-    for view in views:
-        with view.modes._replace(grad=view.modes.grad and torch.is_grad_enabled()).entered():
-            x = view.function(x, *view.args, **view.kwargs)
-    return x
+def _record_or_call(call: Call, func: Any, args: Any) -> Any:
+    result = record(Recorded, call, func, args, {})
+    if result is NotImplemented:
+        return compute_and_call(func, (), args, {}, partial(call_following, call))
+    return result
 
 
-def named(
-    memory: Recording,
-    views: tuple[View, ...],
-    ancestors: Leaves,
-    old: Recorded | None = None,
-    step: Step | None = None,
-) -> Recorded:
-    """A new name for `memory`, or an `old` one brought up to date."""
-    if step is None:
-        step = memory.step
-        for view in views:
-            step = view.of(step)
-    x = Recorded(memory, step) if old is None else old
-    x = link(x, step, memory.leaves, ancestors, rewritten=old is not None)
-    x.step, x.views, x.node, step.owner = step, views, x.grad_fn, weakref.ref(x)
-    memory.names[id(x)] = x
-    return x
+def _is_plain(*arguments: Any) -> bool:
+    return not any(isinstance(x, Deferred) for x in trees.tree_leaves(arguments))
+
+
+def _pairs(x: Recorded) -> int:
+    pairing = x.memory.origins[-1].pairing
+    return pairing.queries * pairing.keys
+
+
+def _blame(func: Any, args: Any) -> None:
+    """Note, for the report, which call needs the recorded tensors among `args` whole."""
+    for x in args:
+        if x.__class__ is Recorded and not x.memory.is_computed:
+            frame, name = model_frame(), getattr(func, "__name__", type(func).__name__)
+            if name in ("__get__", "__set__"):  # of a property
+                name = func.__self__.__name__
+            where = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+            x.memory.origins[-1].place.cause = f"{name} ({where})"

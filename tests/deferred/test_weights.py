@@ -1,6 +1,7 @@
 """Weights that leave the graph cost nothing until they are read, and are then eager's."""
 
 import copy
+import gc
 import pickle
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from attn_rewrite.deferred.tensor import Deferred
-from tests.support import WAYS, Compiled, largest_allocation, leaf, qkv
+from tests.support import WAYS, Compiled, allocations, largest_allocation, leaf, qkv
 
 N = 256
 pytestmark = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
@@ -71,15 +72,109 @@ READS = {
 
 
 def test_every_kind_of_read(way):
-    fast, args = way(attend), inputs()
+    fast, args = way(attend, strict=True), inputs()  # or `fuse` would learn not to defer them
     for name, read in READS.items():
-        assert_close(read(fast(*args)[1]), read(attend(*args)[1]), msg=f"{name}: {{}}".format)
+        weights = fast(*args)[1]
+        assert isinstance(weights, Deferred)
+        assert_close(read(weights), read(attend(*args)[1]), msg=f"{name}: {{}}".format)
 
 
-@pytest.mark.parametrize("change", [lambda w: w.unsqueeze_(0), lambda w: setattr(w, "data", w[0])])
-def test_what_cannot_be_done_raises(way, change):
-    with pytest.raises(RuntimeError, match="clone them"):
-        change(way(attend)(*inputs())[1])
+def test_once_read_they_are_a_plain_tensor(way):
+    weights = way(attend)(*inputs())[1]
+    weights.attribute = 1
+    assert weights.unsqueeze_(0).shape == (1, 2, 3, N, N)
+    assert (type(weights), vars(weights)) == (torch.Tensor, {"attribute": 1})
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_they_can_be_the_data_of_another_tensor(way, grad):
+    args, buffer = inputs(grad), torch.zeros(1)
+    buffer.data = way(attend)(*args)[1]
+    assert_close(buffer, attend(*args)[1].detach())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_they_can_go_into_one_whole_graph(way, backend):
+    penalty = torch.compile(lambda w: w.square().sum(), backend=backend, fullgraph=True)
+    fast = way(attend, strict=True)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for _ in range(4):
+            args = inputs(True)
+            losses = penalty(fast(*args)[1]), attend(*args)[1].square().sum()
+            assert_close(*losses)
+            assert_close(*(torch.autograd.grad(x, args[0]) for x in losses))
+
+
+class Straight(torch.autograd.Function):
+    """It never reads the tensor that gets its gradient."""
+
+    @staticmethod
+    def forward(ctx, soft, hard):
+        return hard * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+def test_a_custom_function_that_does_not_read_them_still_trains_them(way):
+    args, hard = inputs(True), torch.randn(2, 3, N, N)
+    losses = (Straight.apply(f(*args)[1], hard).square().sum() for f in (way(attend), attend))
+    assert_close(*(torch.autograd.grad(x, args[:2]) for x in losses), rtol=1e-3, atol=1e-4)
+
+
+def held_bytes(work):
+    """What stays allocated while the result of `work` is kept."""
+    kept = []
+    return sum(allocations(lambda: (kept.append(work()), gc.collect())))
+
+
+def test_detached_weights_let_their_graph_go(way):
+    below = nn.Sequential(nn.Linear(8, 2048), nn.GELU(), nn.Linear(2048, 8))
+    fast, (q, k, v) = way(lambda q, k, v: attend(below(q), k, v), strict=True), inputs()
+    weights = fast(q, k, v)[1].detach()
+    assert held_bytes(lambda: fast(q, k, v)[1].detach()) < weights.nbytes / 8
+    assert_close(weights, attend(below(q), k, v)[1])
+
+
+def test_weights_that_are_smaller_than_their_inputs_are_computed(way):
+    def averaged(q, k, v):
+        out, weights = attend(q, k, v)
+        return out, weights.mean(1)
+
+    fast, args = way(averaged), torch.randn(3, 1, 12, N, 64).unbind()
+    fast.matches_eager(*args)
+    assert fast.sites[0].verified
+    assert held_bytes(lambda: fast(*args)[1]) < 1.1 * 4 * N * N
+
+
+def test_weights_do_not_keep_a_bias_that_is_larger_than_they_are(way):
+    def averaged(q, k, v, bias):
+        out, weights = attend(q, k, v, bias)
+        return weights.mean(1), out
+
+    fast, args = way(averaged), inputs()
+    bias = torch.randn(2, 3, N, N)
+    fast.matches_eager(*args, bias)
+    assert held_bytes(lambda: fast(*args, bias)[0]) < bias.nbytes / 2
+
+
+def test_a_hook_from_fsdp_does_not_compute_them(way):
+    seen, args = [], inputs(True)
+
+    def hook(grad):
+        seen.append(grad)
+
+    hook.__module__ = "torch.distributed.fsdp._fully_shard._fsdp_state"
+    out, weights = way(attend)(*args)
+    assert (
+        largest_allocation(
+            lambda: (weights.register_hook(hook), out.sum().backward(retain_graph=True))
+        )
+        < weights.nbytes / 4
+    )
+    weights.square().sum().backward()
+    assert seen[-1].shape == weights.shape
 
 
 def test_they_outlive_their_inputs(way):
@@ -145,19 +240,30 @@ def test_a_graph_break_after_the_second_product(way):
 
 @torch.jit.ignore
 def has_an_address(x: torch.Tensor) -> bool:
-    return not isinstance(x, Deferred)
+    with torch._C.DisableTorchFunction():
+        return x.data_ptr() != 0
 
 
 def scripted(x):
     assert has_an_address(x)  # which TorchScript's fused kernels take
-    return x.square().sum()
+    return (x.square() * 2 + 1).sum()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_torchscript_is_given_plain_tensors(way):
-    args, function = inputs(True), torch.jit.script(scripted)
-    got, want = (function(f(*args)[1]) for f in (way(attend, strict=True), attend))
-    assert_close(*(torch.autograd.grad(x, args[0]) for x in (got, want)))
+def test_torchscript_is_given_tensors_with_memory(way, device):
+    args, function = [x.to(device) for x in inputs(True)], torch.jit.script(scripted)
+    for _ in range(4):  # it fuses its kernels on the third call
+        got, want = (function(f(*args)[1]) for f in (way(attend, strict=True), attend))
+        assert_close(*(torch.autograd.grad(x, args[0]) for x in (got, want)))
+
+
+def test_torchscript_is_patched_only_while_weights_wait(way):
+    gc.collect()
+    original = vars(torch._C.ScriptFunction)["__call__"]
+    weights = way(attend)(*inputs())[1]
+    assert vars(torch._C.ScriptFunction)["__call__"] is not original
+    del weights
+    assert vars(torch._C.ScriptFunction)["__call__"] is original
 
 
 def test_weights_returned_with_a_view_of_them_still_share_memory(way):

@@ -1,8 +1,11 @@
 """`fuse`: as right as eager, wherever the model's modules are called."""
 
 import copy
+import gc
 import pickle
 import threading
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +15,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import attn_rewrite
-from attn_rewrite.recording import rewriter
 from tests.support import Fused, largest_allocation, leaf, plain, qkv
 
 N = 512
@@ -32,9 +34,14 @@ class Block(nn.Module):
         return self.attend(x)
 
 
-def is_linear(work):
+class Scriptable(nn.Module):
+    def forward(self, x):
+        return (x @ x.transpose(1, 2) / 3).softmax(-1) @ x
+
+
+def is_linear(work, scores=SCORES):
     work()
-    return largest_allocation(work) < SCORES / 2
+    return largest_allocation(work) < scores / 2
 
 
 def assert_fused(function, *args, **options):
@@ -229,7 +236,7 @@ def test_the_module_is_as_before_and_can_be_unfused():
     assert len(calls) == 3
     assert attn_rewrite.unfuse(model) is model
     assert not is_linear(lambda: model(x))
-    assert (len(model._forward_hooks), len(model._forward_pre_hooks)) == (1, 0)
+    assert vars(model).keys() == vars(Block()).keys()
     assert attn_rewrite.unfuse(attn_rewrite.fuse(plain)) is plain
 
 
@@ -251,10 +258,97 @@ def test_other_models_are_left_alone_even_after_an_error(error):
 
     with pytest.raises(error):
         attn_rewrite.fuse(Fails())()
+    assert not torch.overrides._get_current_function_mode_stack()
     q, k, _ = qkv(N)
     assert type(q @ k.mT) is torch.Tensor
-    attn_rewrite.fuse(Block())(torch.randn(1, 4, 24))
+
+
+def test_after_an_error_the_scores_are_not_computed():
+    def fails(q, k):
+        scores = q @ k.mT
+        raise ValueError(scores.shape)
+
+    def work():
+        with pytest.raises(ValueError):
+            attn_rewrite.fuse(fails)(*qkv(N)[:2])
+
+    assert is_linear(work)
+
+
+def test_a_users_mode_and_default_device_are_undisturbed():
+    class Counts(torch.overrides.TorchFunctionMode):
+        products = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.products += func is torch.Tensor.matmul
+            return func(*args, **(kwargs or {}))
+
+    fused, args = Fused(plain), qkv(N)
+    with torch.device("cpu"), Counts() as counts:
+        got = fused(*args)
+    assert_close(got, plain(*args))
+    assert (counts.products, fused.sites[0].verified) == (2, True)
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_a_replica_runs_its_own_parameters():
+    model, x = attn_rewrite.fuse(Block()), torch.randn(2, N, 24)
+    replica, other = model._replicate_for_data_parallel(), Block()
+    replica._modules["qkv"] = other.qkv
+    want = other(x)
+    assert is_linear(lambda: assert_close(replica(x), want))
+
+
+def test_a_fused_model_is_freed_without_the_collector():
+    model = attn_rewrite.fuse(Block())
+    for _ in range(2):
+        model(torch.randn(2, N, 24))
+    gc.collect()
+    gc.disable()
+    try:
+        model(x := torch.randn(2, N, 24))
+        references = weakref.ref(model), weakref.ref(x)
+        del model, x
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_fused_model_can_be_scripted_traced_and_exported():
+    model, x = attn_rewrite.fuse(nn.Sequential(Scriptable(), nn.ReLU())), torch.randn(2, N, 8)
+    want = model(x)
+    assert_close(torch.jit.script(model)(x), want)
+    assert_close(torch.jit.trace(model, x)(x), want)
+    assert_close(torch.export.export(model, (x,)).module()(x), want)
+    assert_close(torch.fx.symbolic_trace(model)(x), want)
+    assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), want)
+
+
+def test_a_trace_neither_guards_on_its_sizes_nor_teaches_it_anything():
+    fused, x = Fused(Scriptable()), torch.randn(2, N, 8)
+    length = torch.export.Dim("length", min=4)
+    program = torch.export.export(fused.call, (x,), dynamic_shapes=[{1: length}])
+    assert_close(program.module()(x[:, :9]), fused.function(x[:, :9]))
+    for _ in range(3):
+        torch.export.export(fused.call, (x,))
+        fused(x.to("meta"))
+    assert [site.verified for site in fused.matches_eager(x).sites] == [True]
+
+
+def test_a_wrapper_of_a_fused_function_is_kept():
+    frozen = torch.no_grad()(attn_rewrite.fuse(plain))
+    assert not attn_rewrite.fuse(frozen)(*qkv()).requires_grad
+    assert attn_rewrite.unfuse(frozen) is frozen
+
+
+def test_a_pickle_by_an_earlier_release_is_still_fused():
+    model = torch.load(Path(__file__).parent / "saved" / "hooked.pt", weights_only=False)
+    x = torch.randn(N, 2, 8)
+    want = attn_rewrite.unfuse(copy.deepcopy(model))(x, x, x)[0]
+    assert_close(model(x, x, x)[0], want)
+    assert is_linear(lambda: assert_close(model(x, x, x)[0], want), 2 * 2 * N * N * 4)
+    assert not model._forward_pre_hooks
 
 
 def test_threads():
@@ -291,26 +385,6 @@ def test_a_new_length_or_temperature_costs_no_new_match():
     assert [site.verified for site in fused.sites] == [True, True]
 
 
-def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(rewriter, "VARIANTS", 1)
-    fused = Fused(lambda q, k, v, fill: (q @ k.mT).clamp(min=fill).softmax(-1) @ v)
-    for fill in (-1.0, -2.0, -1.0):
-        fused.matches_eager(*qkv(N), fill)
-    assert len(fused.sites) == 3
-
-
-def test_layers_share_one_copy_of_a_large_mask():
-    def layers(q, k, v, mask):
-        for _ in range(3):
-            q = (q @ k.mT + mask).softmax(-1) @ v
-        return q
-
-    fused, args, saved = attn_rewrite.fuse(layers), (*qkv(N), torch.randn(N, N)), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        fused(*args)
-    assert len({x.data_ptr() for x in saved if x.numel() == N * N}) == 1
-
-
 def test_pytorchs_own_attention_where_it_stores_its_scores():
     assert_fused(lambda q, k, v: F.scaled_dot_product_attention(q, k, v[..., :4]), *qkv(N))
 
@@ -328,6 +402,29 @@ def test_with_torch_compile_each_takes_what_the_other_leaves():
     assert is_linear(lambda: assert_close(both(x), want))
     captured = attn_rewrite.compiled_report().sites[before:]
     assert [[site.verified for site in sites] for sites in (captured, fused.sites)] == [[True]] * 2
+
+
+@pytest.mark.parametrize("fuses_first", [True, False])
+def test_with_a_module_that_compiles_itself(fuses_first):
+    model, x = nn.Sequential(Block()), torch.randn(2, N, 24)
+    want = model(x)
+    steps = [
+        attn_rewrite.fuse,
+        lambda m: m.compile(backend="attn_rewrite", options={"compiler": "aot_eager"}),
+    ]
+    for step in steps if fuses_first else reversed(steps):
+        step(model)
+    assert is_linear(lambda: assert_close(model(x), want))
+    assert is_linear(lambda: attn_rewrite.unfuse(model)(x))  # it is still compiled
+
+
+def test_compiled_code_inside_a_fused_call_is_one_graph():
+    inner = torch.compile(lambda x: Scriptable()(x.sin()), backend="aot_eager", fullgraph=True)
+    fused, x = Fused(lambda x: plain(inner(x), x, x)), torch.randn(2, N, 8)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for _ in range(4):
+            fused.matches_eager(x)
+    assert [site.verified for site in fused.sites] == [True]
 
 
 def test_the_backend_warns_once_when_it_runs_out_of_recompiles():

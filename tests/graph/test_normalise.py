@@ -54,8 +54,8 @@ def test_writes_and_folded_constants(function):
 
 
 def test_a_decomposition_that_differs_from_pytorchs_is_not_used(monkeypatch):
-    right = unfuse._math_attention
-    monkeypatch.setattr(unfuse, "_math_attention", lambda *x, **y: right(*x, **y) * 1.01)
+    right = unfuse.math_attention
+    monkeypatch.setattr(unfuse, "math_attention", lambda *x, **y: right(*x, **y) * 1.01)
     unfuse._agrees.cache_clear()
     compiled = Compiled(lambda q, k, v: F.scaled_dot_product_attention(q, k, v[..., :4]))
     with pytest.warns(UserWarning, match="does not compute what PyTorch"):

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -25,26 +25,30 @@ def unfuse_quadratic_calls(graph: Graph, mode: dispatch.FakeTensorMode) -> None:
             continue
         op = nodes.name(node)
         if op == "transformer_encoder_layer_fwd":
-            written_out: Any = _encoder_layer
+            written_out: Any = encoder_layer
         elif op == "scaled_dot_product_attention" and _takes_math_path(node, needs_grad):
             autocast = bool(nodes.modes(node).autocast)
-            written_out = partial(_math_attention, dtype=nodes.dtype(node), autocast=autocast)
+            written_out = partial(math_attention, dtype=nodes.dtype(node), autocast=autocast)
         else:
             continue
-        if not _agrees(op):
-            raise RuntimeError(f"our spelling of {op} does not compute what PyTorch's does")
+        check_spelling(op)
         substitute(node, written_out, mode)
+
+
+def check_spelling(op: str) -> None:
+    if not _agrees(op):
+        raise RuntimeError(f"our spelling of {op} does not compute what PyTorch's does")
 
 
 @cache
 def _agrees(op: str) -> bool:
     """Verification starts from our spelling, so that is tried against this release of PyTorch."""
-    ours: Any = partial(_math_attention, dtype=torch.float32, autocast=False)
+    ours: Any = partial(math_attention, dtype=torch.float32, autocast=False)
     with ambient.neutral(), ambient.Modes(grad=False).entered(), torch.random.fork_rng([]):
         if op == "scaled_dot_product_attention":
             theirs, calls = F.scaled_dot_product_attention, _attention_calls()
         else:
-            ours, theirs, calls = _encoder_layer, operators.encoder_layer, _layer_calls()
+            ours, theirs, calls = encoder_layer, operators.encoder_layer, _layer_calls()
         results = ((ours(*args, **named), theirs(*args, **named)) for args, named in calls)
         return all(torch.allclose(a, b, 1e-3, 1e-3) for a, b in results)
 
@@ -70,23 +74,28 @@ def _layer_calls() -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def _takes_math_path(node: Node, needs_grad: set[Node]) -> bool:
-    """Ask PyTorch, which answers only for real tensors. One row, repeated, is enough of each."""
+    """Ask PyTorch, which answers only for real tensors."""
 
     def example(x: Node) -> Any:
         fake = nodes.value(x)
         if not isinstance(fake, Tensor):
             return 1.0  # a symbolic scale
-        shape, dtype = nodes.example_shape(x), nodes.dtype(node if fake.is_floating_point() else x)
-        step = 1 if not shape or symbolics.hint(fake.stride(-1)) == 1 else 2
-        row = torch.empty(step * math.prod(shape[-1:]), dtype=dtype, device=fake.device)[::step]
-        return (row.expand(shape) if shape else row[0]).requires_grad_(x in needs_grad)
+        return repeated_row(fake, nodes.dtype(node)).requires_grad_(x in needs_grad)
 
     with dispatch.real_tensors(), torch.set_grad_enabled(nodes.modes(node).grad):
         args, kwargs = torch.fx.map_arg((node.args, node.kwargs), example)
         return operators.sdpa_backend(*args, **kwargs) == SDPBackend.MATH.value
 
 
-def _math_attention(
+def repeated_row(x: Tensor, float_type: torch.dtype) -> Tensor:
+    """A real tensor of little memory, for which PyTorch chooses the same kernel as for `x`."""
+    shape, dtype = nodes.example_sizes(x.shape), float_type if x.is_floating_point() else x.dtype
+    step = 1 if not shape or symbolics.hint(x.stride(-1)) == 1 else 2
+    row = torch.empty(step * math.prod(shape[-1:]), dtype=dtype, device=x.device)[::step]
+    return row.expand(shape) if shape else row[0]
+
+
+def math_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -115,19 +124,28 @@ def _math_attention(
     return torch.dropout(operators.safe_softmax(scores, -1), dropout_p, True).to(dtype) @ v
 
 
-def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    """nn.TransformerEncoderLayer's inference path. It hides a key wherever the mask is nonzero."""
-    w_qkv, b_qkv, w_out, b_out, gelu, norm_first, eps, *rest_ = rest
+def self_attention(
+    x: Tensor, heads: int, projections: Sequence[Tensor], mask: Tensor | None, mask_type: int | None
+) -> tuple[Tensor, Tensor]:
+    """nn.MultiheadAttention's inference path, and its weights. A nonzero in `mask` hides a key."""
+    w_qkv, b_qkv, w_out, b_out = projections
+    q, k, v = F.linear(x, w_qkv, b_qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    scores = q @ k.mT * (w_out.shape[-1] // heads) ** -0.5
+    if mask is not None:
+        hidden = mask[:, None, None] if mask_type == 1 else mask  # type 1 is [batch, keys]
+        scores = scores.masked_fill(hidden != 0, -math.inf)
+    weights = scores.softmax(-1)
+    return F.linear((weights @ v).transpose(1, 2).flatten(2), w_out, b_out), weights
+
+
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """nn.TransformerEncoderLayer's inference path."""
+    projections, (gelu, norm_first, eps, *rest_) = rest[:4], rest[4:]
     gain_1, shift_1, gain_2, shift_2, w_up, b_up, w_down, b_down, *masking = rest_
     mask, mask_type = (*masking, None, None)[:2]
 
     def attend(x: Tensor) -> Tensor:
-        q, k, v = F.linear(x, w_qkv, b_qkv).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        scores = q @ k.mT * (width // heads) ** -0.5
-        if mask is not None:
-            hidden = mask[:, None, None] if mask_type == 1 else mask  # type 1 is [batch, keys]
-            scores = scores.masked_fill(hidden != 0, -math.inf)
-        return F.linear((scores.softmax(-1) @ v).transpose(1, 2).flatten(2), w_out, b_out)
+        return self_attention(x, heads, projections, mask, mask_type)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         return F.linear((F.gelu if gelu else F.relu)(F.linear(x, w_up, b_up)), w_down, b_down)

@@ -1,0 +1,119 @@
+"""What is learned about each place in the model's code where a recording starts."""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_rewrite.internals import checkpoints
+from attn_rewrite.recording.pairings import Kind, Pairing
+
+PATIENCE = 2  # recordings in a row that may be computed whole, before the place runs eagerly
+SHORTEST_REST, LONGEST_REST = 32, 2048  # starts that run eagerly before the next try
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/"
+_counter = itertools.count()
+
+
+class Match(NamedTuple):
+    """What the pass made of a recording."""
+
+    launch: Callable[..., Tensor] | None  # takes the recording's inputs
+    is_reported: bool = False
+    keeps_changing: bool = False  # so the pass was not asked
+
+
+class Place:
+    def __init__(self, module: str, file: str, line: int, is_approximated: bool) -> None:
+        self.module, self.file, self.line = module, file, line
+        self.key = file, line, is_approximated  # the same for layers that can share their plans
+        self.has_saved = False  # whether a kernel ever took one of its recordings
+        self.is_attention = False  # whether its tensors met a softmax and values, or a dropout
+        self.is_reported = False
+        self.keeps_changing = False
+        self.cause = "a custom function or C++ code"  # which last needed its tensors whole
+        self._failures = self._rest = self._failed_entries = 0
+        self._is_recording = True
+        self._checkpoints: list[weakref.ref[object]] = []
+
+    @property
+    def matters(self) -> bool:
+        """Whether it must be watched even while it runs eagerly."""
+        return self.has_saved or self.is_attention
+
+    @property
+    def is_resting(self) -> bool:
+        return not self._is_recording
+
+    def should_record(self, entries: int) -> bool:
+        """Whether to record this start. The answer stands while a checkpoint may ask again."""
+        if self._checkpoints:
+            self._checkpoints = [hook for hook in self._checkpoints if hook() is not None]
+        if not self._checkpoints:
+            self._rest -= 1
+            has_grown = entries > 2 * self._failed_entries
+            self._is_recording = self._failures < PATIENCE or self._rest < 0 or has_grown
+        if (hook := checkpoints.pack_hook()) is not None:
+            self._checkpoints = [*{*self._checkpoints, checkpoints.lifetime_of(hook)}]
+        return self._is_recording
+
+    def note_failure(self, entries: int) -> None:
+        """A recording was computed whole. Each further failure doubles the rest."""
+        self._failures += 1
+        self._failed_entries = entries
+        self._rest = min(SHORTEST_REST << min(self._failures, 16) >> PATIENCE, LONGEST_REST)
+
+    def note_match(self, match: Match) -> None:
+        self.is_reported |= match.is_reported
+        self.keeps_changing = match.keeps_changing
+
+    def note_success(self) -> None:
+        self._failures = 0
+
+
+class Origin:
+    """One start at a place. It lives as long as any tensor that comes from it."""
+
+    is_stored = False  # whether its pairwise tensors have been computed
+    is_consumed = False  # whether a product has summed over them
+    is_fused = False  # whether a kernel has read them
+    has_softmax = False
+    reads = 0  # by kernels, as their main origin
+
+    def __init__(self, place: Place, pairing: Pairing, checkpoint: checkpoints.Identity) -> None:
+        self.place, self.pairing, self.checkpoint = place, pairing, checkpoint
+        self.rank = pairing.kind, next(_counter)
+
+    @property
+    def may_be_attention(self) -> bool:
+        """Whether its dropout is the kernels'. Any other keeps eager's random numbers."""
+        kind = self.pairing.kind
+        return kind is Kind.PRODUCT or (kind is not Kind.MASK and self.has_softmax)
+
+    def note_computed(self) -> None:
+        if not self.is_stored:
+            self.is_stored = True
+            self.place.note_failure(self.pairing.entries)
+
+    def __del__(self) -> None:
+        if not self.is_stored:
+            self.place.note_success()
+
+
+def model_frame() -> FrameType:
+    """The innermost frame of the model's own code."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+@lru_cache(1024)
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)

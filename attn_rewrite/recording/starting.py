@@ -1,0 +1,83 @@
+"""Starting a recording, at a call in which two long axes meet."""
+
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+
+from attn_rewrite.internals import ambient, checkpoints, dispatch
+from attn_rewrite.recording import allowed
+from attn_rewrite.recording.pairings import PAIRINGS, Kind, Pairing
+from attn_rewrite.recording.places import Origin, Place, model_frame
+from attn_rewrite.recording.record import record
+from attn_rewrite.recording.respelling import RESPELLINGS
+from attn_rewrite.recording.running import Call
+from attn_rewrite.recording.stored import follow, has_followed
+from attn_rewrite.recording.tensor import Recorded
+
+
+def start(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call's result, if it is a start. NotImplemented if it is yet to be made."""
+    if ambient.call_state() is None:  # a trace would guard on any look at its sizes
+        return NotImplemented
+    spelling = func
+    if func in RESPELLINGS:
+        func, args, kwargs = RESPELLINGS[func](*args, **kwargs)
+    pairing = PAIRINGS[func](*args, *kwargs.values())
+    if pairing is None or not is_worth_recording(call, spelling, pairing):
+        return NotImplemented
+    if call.run.has_stored_scores and has_followed(args):
+        return NotImplemented  # the call goes on from an earlier start
+    frame, checkpoint = model_frame(), checkpoints.current()
+    if func in allowed.FACTORIES:
+        if not _is_plain_factory(frame, kwargs):
+            return NotImplemented
+        kwargs = kwargs | {"device": torch.empty(0, device=kwargs.get("device")).device}
+    if checkpoint is not None and not call.repeat_in_recomputation():
+        return NotImplemented
+    place = _place(call, frame)
+    if call.findings is not None:
+        call.findings.starts.add((spelling, place))
+    origin = Origin(place, pairing, checkpoint)
+    # Under `strict` nothing that has saved memory is given up.
+    insists = call.scope.rewriter.options.strict and place.matters
+    if place.should_record(pairing.entries) or insists:
+        with dispatch.no_functions():
+            result = record(Recorded, call, func, args, kwargs, origin)
+        if result is NotImplemented:
+            origin.note_computed()
+    elif place.matters:
+        result, origin.is_stored = NotImplemented, True
+    else:
+        origin.is_stored = True
+        return NotImplemented
+    if pairing.kind is not Kind.MASK:
+        call.run.open_scores.append(weakref.ref(origin))
+        if result is NotImplemented:
+            follow(result := func(*args, **kwargs), origin, call)
+    return result
+
+
+def is_worth_recording(call: Call, function: Any, pairing: Pairing) -> bool:
+    """Whether `pairing` is large enough. If it nearly is, its function stays watched."""
+    limits = call.scope.limits
+    is_admitted = limits.admit(pairing)
+    if call.findings is not None and pairing.kind is not Kind.MASK:
+        call.findings.pairings.add(pairing)
+        if not is_admitted and limits.nearly_admit(pairing):
+            call.note_useful(function)
+    return is_admitted
+
+
+def _is_plain_factory(frame: FrameType, kwargs: dict[str, Any]) -> bool:
+    """Whether a factory has only options that are recorded, and is not making a layer's weights."""
+    return kwargs.keys() <= {"dtype", "device", "fill_value"} and frame.f_code.co_name != "__init__"
+
+
+def _place(call: Call, frame: FrameType) -> Place:
+    scope, key = call.scope, (frame.f_code, frame.f_lasti, torch.is_grad_enabled())
+    if key not in scope.places:
+        where = frame.f_code.co_filename, frame.f_lineno
+        scope.places[key] = Place(scope.name, *where, scope.is_approximated)
+    return scope.places[key]
