@@ -1,11 +1,14 @@
 """Random attention programs, as source code that a failing test can print."""
 
 import math
+import os
 import random
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+
+SEEDS = range(*map(int, os.environ.get("ATTN_REWRITE_SEEDS", "0:120").split(":")))
 
 FILLS = ["-math.inf", "-1e4", "torch.finfo(s.dtype).min", "-100.0", "-2.0"]
 

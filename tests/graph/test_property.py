@@ -5,17 +5,14 @@ still fails it, on the gradient of a table: see the contract on rounding.
 """
 
 import copy
-import os
 
 import pytest
 import torch
 
 from attn_rewrite.rewriting import FAULTS
 from attn_rewrite.verify import check
-from tests.graph.programs import generate
+from tests.graph.programs import SEEDS, generate
 from tests.support import Compiled, Fused
-
-SEEDS = range(*map(int, os.environ.get("ATTN_REWRITE_SEEDS", "0:120").split(":")))
 
 
 def twice(call):
