@@ -16,6 +16,7 @@ from bench.work import Function, Work
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}  # of the error's norm to the result's
 SAMPLE_SECONDS = 0.02  # quick calls are timed in bursts this long
+WARM_CALLS = 4  # `fuse` learns from its first calls
 
 
 def peers(work: Work, device: str, only: Collection[str] = ()) -> dict[str, Function]:
@@ -54,6 +55,8 @@ def row(
                 reference = reference or got
                 _check(work, got, reference)
             del got
+            for _ in range(WARM_CALLS - 1):
+                call()
             results[name] = {"peak": measure(call, torch.device(device))[0]}
         except Exception as error:
             exhausted = isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error)

@@ -59,11 +59,11 @@ def transformer(
     return work
 
 
-def decoding(layers: int, length: int, dtype: torch.dtype, device: str) -> Work:
+def decoding(layers: int, length: int, dtype: torch.dtype, device: str, **sizes: int) -> Work:
     """GPT-2's logits for eight greedy tokens after a prompt."""
     import transformers
 
-    config = transformers.GPT2Config(n_layer=layers)
+    config = transformers.GPT2Config(n_layer=layers, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     model = model.to(device, dtype).eval()
     fused = attn_rewrite.fuse(copy.deepcopy(model))

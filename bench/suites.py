@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from bench import models, research, vendors
+from bench import models, no_softmax, research, vendors
 from bench.work import KINDS, Work, attention
 
 
@@ -155,8 +155,18 @@ def unusual(preset: str) -> Iterator[Row]:
             yield Row(name, length, train, _dtype(preset), "", build, peers)
 
 
+# By preset: the batch, the length or an image's side, and the depth
+_NO_SOFTMAX_SIZES = {
+    "resnet": {"tiny": (1, 32, 18), "cpu": (4, 224, 50), "gpu": (64, 224, 50)},
+    "unet": {"tiny": (1, 16, 1), "cpu": (1, 256, 4), "gpu": (8, 512, 4)},
+    "linear attention": {"tiny": (1, 128, 1), "cpu": (2, 1024, 2), "gpu": (8, 4096, 12)},
+    "gmlp": {"tiny": (1, 16, 1), "cpu": (2, 512, 4), "gpu": (32, 512, 18)},
+    "mamba": {"tiny": (1, 4, 1), "cpu": (1, 128, 2), "gpu": (4, 256, 4)},
+}
+
+
 def without_dynamo(preset: str) -> Iterator[Row]:
-    """GPT-2 at full depth."""
+    """GPT-2 at full depth, then models in which `fuse` has nothing to gain."""
     layers, peers = 1 if preset == "tiny" else 12, ("eager", "fuse")
     for length in [32] if preset == "tiny" else [1024, 32]:
         build = partial(models.transformer, "gpt2", layers, 1, length)
@@ -164,6 +174,12 @@ def without_dynamo(preset: str) -> Iterator[Row]:
     yield Row(
         "decoding", 16, False, _dtype(preset), "", partial(models.decoding, layers, 16), peers
     )
+    for train, (name, sizes) in product((False, True), _NO_SOFTMAX_SIZES.items()):
+        batch, length, depth = sizes[preset]
+        build = partial(no_softmax.work, name, batch, length, depth)
+        yield Row(
+            name, length, train, _dtype(preset), f"batch {batch}, depth {depth}", build, peers
+        )
 
 
 def _models(preset: str, length: int, train: bool, kinds: list[str]) -> Iterator[Row]:

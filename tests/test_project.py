@@ -144,6 +144,24 @@ def test_the_benchmark_saves_and_resumes(tmp_path):
         assert all(peer["ms"] > 0 for row in rows for peer in row["peers"].values())
 
 
+@pytest.mark.slow
+def test_the_fuse_benchmark_times_every_model(tmp_path):
+    pytest.importorskip("transformers")
+    results = tmp_path / "results.json"
+    python("-m", "bench", "fuse", "--preset", "tiny", "--rounds", 2, "--output", results)
+    rows = json.loads(results.read_text())["rows"]
+    assert len(rows) == 12
+    assert all(row["peers"][peer]["ms"] > 0 for row in rows for peer in ("eager", "fuse"))
+
+
+@pytest.mark.slow
+def test_the_host_benchmark_prints_each_target(monkeypatch):
+    pytest.importorskip("transformers")
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # it would run the kernels, slowly
+    assert len(re.findall("at most|at least", python("-m", "bench.host", "--rounds", 1))) == 5
+
+
 def test_the_benchmarks_peers_are_not_fused():
     from bench import measure, models
 
