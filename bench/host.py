@@ -62,7 +62,7 @@ def gpt2(layers: int, attention: str, longest: int) -> torch.nn.Module:
 def fused_gpt2(layers: int, longest: int) -> torch.nn.Module:
     # The stand-in driver computes nothing, so there is nothing to verify.
     options = {} if DEVICE == "cuda" else {"kernel": "triton", "verify": False}
-    return attn_rewrite.fuse(gpt2(layers, "eager", longest), strict=True, **options)
+    return attn_rewrite.fuse(gpt2(layers, "eager", longest), **options)
 
 
 def step_of(model: torch.nn.Module, length: int, train: bool) -> Call:
