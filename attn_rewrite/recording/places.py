@@ -26,6 +26,7 @@ class Match(NamedTuple):
 
     launch: Callable[..., Tensor] | None  # takes the recording's inputs
     is_reported: bool = False
+    is_new: bool = False  # whether the pass has just run
     keeps_changing: bool = False  # so the pass was not asked
 
 

@@ -1,6 +1,5 @@
 """Handing recordings to the pass as FX graphs, once for each structure."""
 
-import gc
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -48,16 +47,14 @@ class Rewriter:
         with self._lock:
             known = self._variants.get(key, [])
             variant = next((x for x in known if x.serves(recipe.numbers)), None)
+            is_new = variant is None
             if variant is None:
                 is_full = not known and len(self._variants) >= MOST_STRUCTURES
                 if is_full or len(known) >= MOST_VARIANTS:
                     return Match(None, keeps_changing=True)
                 variant = self._new_variant(recipe, known, origin)
                 self._variants[key] = [*known, variant]
-                # The pass leaves tracebacks in cycles. They hold the model's frames, and so its
-                # tensors, which would then seem to outlive the call.
-                gc.collect()
-        match = variant.result
+        match = variant.result._replace(is_new=is_new)
         if match.launch is None:
             return match
         return match._replace(
