@@ -189,6 +189,8 @@ class _Recorder:
         for loan in self.loans:
             loan.check()
         if task.match is None:
+            if self.recorded[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                return NotImplemented  # verifying would wait for the device
             node, inputs = self._new_node(step, self.nodes, keeps_inputs=False)
             task.match = self.call.scope.rewriter.match(node, inputs, origin)
             self.call.run.has_run_the_pass |= task.match.is_new
