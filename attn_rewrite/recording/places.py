@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ PATIENCE = 2  # recordings in a row that may be computed whole, before the place
 SHORTEST_REST, LONGEST_REST = 32, 2048  # starts that run eagerly before the next try
 _LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/"
 _counter = itertools.count()
+T = TypeVar("T")
 
 
 class Match(NamedTuple):
@@ -26,7 +27,6 @@ class Match(NamedTuple):
 
     launch: Callable[..., Tensor] | None  # takes the recording's inputs
     is_reported: bool = False
-    is_new: bool = False  # whether the pass has just run
     keeps_changing: bool = False  # so the pass was not asked
 
 
@@ -113,6 +113,16 @@ def model_frame() -> FrameType:
     while frame.f_back and _is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def call_cut_off(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)`, from a frame that forgets its callers once it has ended.
+
+    Tracing leaves tracebacks in cycles. Through their callers they would hold the model's frames,
+    and so its tensors, which would then seem to outlive the fused call.
+    """
+    (result,) = (function(*args) for _ in range(1))  # a generator's frame is such a one
+    return result
 
 
 @lru_cache(1024)

@@ -20,7 +20,7 @@ from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import Item, Write
 from attn_rewrite.recording.outcomes import Result, outcome
 from attn_rewrite.recording.pairings import Pairing
-from attn_rewrite.recording.places import Match, model_frame
+from attn_rewrite.recording.places import Match, call_cut_off, model_frame
 
 MOST_STEPS = 192  # behind one tensor
 MOST_REPEATS = 4  # of one call in the model's code; more are a loop, as is a second after a read
@@ -69,7 +69,7 @@ def make_plan(request: Request) -> Plan | None:
     """None if the call must run as written."""
     function, template, numbers, operands, *_ = request
     modes = Modes.current()
-    found = outcome(function, template, numbers, [x.form for x in operands], modes)
+    found = call_cut_off(outcome, function, template, numbers, [x.form for x in operands], modes)
     if found is None:
         return None
     frame, is_inference = model_frame(), torch.is_inference_mode_enabled()

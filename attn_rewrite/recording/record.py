@@ -193,7 +193,6 @@ class _Recorder:
                 return NotImplemented  # verifying would wait for the device
             node, inputs = self._new_node(step, self.nodes, keeps_inputs=False)
             task.match = self.call.scope.rewriter.match(node, inputs, origin)
-            self.call.run.has_run_the_pass |= task.match.is_new
         if task.match.launch is None:
             origin.place.note_match(task.match)
             return NotImplemented

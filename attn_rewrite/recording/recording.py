@@ -1,6 +1,5 @@
 """The memory of a recorded tensor, and the rules for how long it stays deferred."""
 
-import gc
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -79,9 +78,6 @@ def settle(run: Run, has_failed: bool) -> None:
 
     After an error nothing is computed, since the traceback holds every tensor.
     """
-    if run.has_run_the_pass and any(reference() for reference in run.recordings):
-        # The pass leaves tracebacks in cycles. They hold the model's frames, and so its tensors.
-        gc.collect()
     survivors = [x for reference in run.recordings if (x := reference()) is not None]
     for recording in survivors:
         recording.is_open = False

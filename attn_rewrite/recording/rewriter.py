@@ -18,7 +18,7 @@ from attn_rewrite.options import Options
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import Write
 from attn_rewrite.recording.launchers import launcher
-from attn_rewrite.recording.places import Match, Origin, Place
+from attn_rewrite.recording.places import Match, Origin, Place, call_cut_off
 from attn_rewrite.recording.plans import Plan
 from attn_rewrite.recording.variants import Variant, changed_positions
 from attn_rewrite.report.data import SiteReport
@@ -47,14 +47,13 @@ class Rewriter:
         with self._lock:
             known = self._variants.get(key, [])
             variant = next((x for x in known if x.serves(recipe.numbers)), None)
-            is_new = variant is None
             if variant is None:
                 is_full = not known and len(self._variants) >= MOST_STRUCTURES
                 if is_full or len(known) >= MOST_VARIANTS:
                     return Match(None, keeps_changing=True)
-                variant = self._new_variant(recipe, known, origin)
+                variant = call_cut_off(self._new_variant, recipe, known, origin)
                 self._variants[key] = [*known, variant]
-        match = variant.result._replace(is_new=is_new)
+        match = variant.result
         if match.launch is None:
             return match
         return match._replace(

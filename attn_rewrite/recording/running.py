@@ -69,7 +69,7 @@ class Run:
         self.keeper = Keeper()
         self.recordings: list[weakref.ref[Any]] = []
         self.open_scores: list[weakref.ref[Origin]] = []  # which have yet to meet their values
-        self.has_stored_scores = self.has_run_the_pass = False
+        self.has_stored_scores = False
 
     def needs_mode(self) -> bool:
         """Whether every call must be seen, even in a quiet module."""

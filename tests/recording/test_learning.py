@@ -1,7 +1,9 @@
 """`fuse` gives up where it gains nothing, says so if that was attention, and tries again."""
 
+import gc
 import math
 import types
+import weakref
 
 import numpy
 import pytest
@@ -334,6 +336,21 @@ def test_only_weights_outlive_the_call_as_deferred_tensors():
         return weights @ v, weights, future, k @ q.mT
 
     assert [*map(is_deferred, Fused(attention)(*qkv(N)))] == [False, True, False, False]
+
+
+def test_the_first_call_leaves_no_tensor_behind():
+    def attention(q, k, v):
+        scores = (q @ k.mT).masked_fill(torch.ones(N, N, dtype=torch.bool).triu(1), -9)
+        kept.append(weakref.ref(scores))
+        return torch.cat([scores, scores], -1).softmax(-1)[..., :N] @ v
+
+    kept, fused = [], Fused(attention, strict=True)
+    gc.disable()
+    try:
+        fused(*qkv(N))
+        assert kept[0]() is None
+    finally:
+        gc.enable()
 
 
 def repeated_padding(q, k, v, padding, index, table):
