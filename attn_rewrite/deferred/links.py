@@ -5,7 +5,9 @@ first. So a deferred tensor is always the output of an autograd node, its link. 
 the node's inputs, and to the deferred tensors upstream that the model still holds.
 """
 
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +41,17 @@ def evaluate_from_aliases(node: Node, given: Values) -> tuple[Tensor, Values]:
     aliases = {source: x.view_as(x) if x.requires_grad else x for source, x in given.items()}
     (value,) = evaluate([node], aliases)
     return value, {source: x for source, x in aliases.items() if x.requires_grad}
+
+
+def pass_hooks_to_history(link_node: Any) -> None:
+    """Have hooks on a link's `grad_fn` see its stored history's last node, which is eager's."""
+    link_node.register_hook = partial(_register_hook, weakref.ref(link_node))
+
+
+def _register_hook(reference: Any, hook: Any) -> Any:
+    link_node = reference()
+    last = link_node.node.stored and link_node.node.stored.value.grad_fn
+    return last.register_hook(hook) if last else type(link_node).register_hook(link_node, hook)
 
 
 class _Link(torch.autograd.Function):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_rewrite.deferred.links import evaluate_from_aliases
+from attn_rewrite.deferred.links import evaluate_from_aliases, pass_hooks_to_history
 from attn_rewrite.deferred.steps import Form, Node, Stored, Values, evaluate
 from attn_rewrite.internals import ambient, checkpoints, hollow, operators
 from attn_rewrite.kernels.storage import distinct
@@ -121,6 +121,7 @@ def _fill(memory: Memory, tensors: Sequence[Any], given: Values) -> Values:
             if x.node is memory.node:
                 views = [y.node for y in tensors if y is not x]
                 x.node.stored = Stored(value, witness, version, sources, views)
+                pass_hooks_to_history(x.history)
             else:
                 x.node.stored = Stored(witness, witness, version, {}, ())
     memory.on_computed(contents)

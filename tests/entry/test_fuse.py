@@ -173,7 +173,14 @@ def by_naming(out, weights):
     return weights.grad
 
 
-@pytest.mark.parametrize("saliency", [by_hook, by_retaining, by_asking, by_naming])
+def by_node_hook(out, weights):
+    seen = []
+    weights.grad_fn.register_hook(lambda inputs, outputs: seen.extend((*inputs, *outputs)))
+    out.square().sum().backward()
+    return seen
+
+
+@pytest.mark.parametrize("saliency", [by_hook, by_node_hook, by_retaining, by_asking, by_naming])
 def test_the_gradient_of_the_weights(saliency):
     def attention(q, k, v):
         weights = (q @ k.mT / 3).softmax(-1)
