@@ -51,7 +51,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in QUESTIONS or torch.compiler.is_dynamo_compiling():
-            with torch._C.DisableTorchFunctionSubclass():
+            with dispatch.no_subclass_functions():
                 return func(*args, **(kwargs or {}))
         return cls.handle(func, types, args, kwargs or {})
 

@@ -48,9 +48,8 @@ def _body(module: nn.Module, args: Any, kwargs: Any) -> tuple[Callable[..., Any]
     ):
         return types.MethodType(twin, module), True
     is_nested = any(isinstance(x, Tensor) and x.is_nested for x in (*args, *kwargs.values()))
-    return modules.hooks_and_forward(module), not (
-        is_nested or isinstance(module, nn.TransformerEncoder)
-    )
+    needs_its_path = is_nested or isinstance(module, nn.TransformerEncoder)
+    return modules.hooks_and_forward(module), not needs_its_path
 
 
 def _has_other_torch_function(args: Any) -> bool:

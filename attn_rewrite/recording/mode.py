@@ -53,6 +53,7 @@ class _Watcher(TorchFunctionMode):
 
 
 def _pass_on(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """What Dynamo sees of the mode: nothing."""
     return func(*args, **(kwargs or {}))
 
 
@@ -106,6 +107,7 @@ def _add(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _softmax(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Note that the scope has a softmax, so that its small products may be attention."""
     if call.findings is not None:
         call.findings.has_softmax = True
     return NotImplemented
@@ -120,6 +122,7 @@ def _may_write(func: Any) -> bool:
 
 
 def _note_writes(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    """Tell the keeper of each tensor that a call is about to write."""
     targets = [kwargs["out"]] if kwargs.get("out") is not None else []
     if _may_write(func) or kwargs.get("inplace"):
         targets.append((*args, *kwargs.values())[0])

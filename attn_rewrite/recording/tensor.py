@@ -41,6 +41,7 @@ ORDINARY = {Tensor, nn.Parameter, Deferred, Recorded}  # other subclasses have w
 
 
 def _record_any(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of a call in any spelling, or NotImplemented if it needs its tensors' values."""
     if func in _CASTS and args[1:] and args[1] is args[0].dtype and not (args[2:] or kwargs):
         return args[0]  # models cast their weights often, and mostly to the type that they have
     if func in RESPELLINGS:
@@ -58,6 +59,7 @@ def _record_any(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 
 def _record_dropout(call: Call, dropout: Dropout) -> Any:
+    """Record a dropout on weights as a seeded one, which can be run again."""
     x = dropout.x
     if dropout.is_idle:
         return x
