@@ -131,6 +131,7 @@ def test_a_new_length_runs_nothing_on_fake_tensors(monkeypatch):
         scores = q @ k.mT + shifted.view(b, h, n, 2 * n - 1)[..., :n]
         return scores.softmax(-1) @ v
 
+    outcomes._variants.cache_clear()  # other tests may have used up the variants of these calls
     fused, offsets = Fused(attention, strict=True), torch.randn(3, 8, 2 * N)
     for n in 300, 301, 303:
         fused.matches_eager(*qkv(n), offsets)
