@@ -17,7 +17,8 @@ from torch import Tensor
 from attn_rewrite.deferred.memory import Memory, compute
 from attn_rewrite.deferred.steps import Form, Node, Step, StepNode, Values
 from attn_rewrite.internals import dispatch, dynamo, hollow, trees
-from attn_rewrite.kernels.storage import stored_bytes
+from attn_rewrite.kernels.problem import size_of
+from attn_rewrite.kernels.storage import distinct
 
 _PROPERTIES = "shape dtype device ndim layout itemsize nbytes requires_grad is_leaf grad _base"
 _PROPERTIES += " is_cuda is_cpu is_meta is_mps is_xpu is_nested is_sparse is_quantized"
@@ -182,7 +183,8 @@ def is_smaller_deferred(form: Form, inputs: Collection[Tensor]) -> bool:
 
     Masks and biases count for half, since layers usually share them.
     """
-    held = sum(stored_bytes(x) // (2 if x.shape[-2:] == form.shape[-2:] else 1) for x in inputs)
+    pairs = form.shape[-2:]
+    held = sum(size_of(distinct(x)) // (2 if x.shape[-2:] == pairs else 1) for x in inputs)
     return held < math.prod(form.shape) * form.dtype.itemsize
 
 
@@ -196,6 +198,7 @@ def compute_all(arguments: Any) -> None:
 
 
 def _named(x: Any, memory: Memory, node: Node, inputs: Values) -> Any:
+    """Make the hollow tensor `x` one of those that show `memory`, and return it."""
     x.memory, x.node, x.inputs, x.history = memory, node, inputs, None
     memory.references += (weakref.ref(x),)
     return x
@@ -225,6 +228,7 @@ def _call_on_plain_alias(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def _fill(x: object) -> None:
+    """Give `x` its values if it is still deferred, and leave it the same tensor."""
     if isinstance(x, Deferred) and not x.memory.is_computed:
         compute(x.memory, keep_objects=True)
 

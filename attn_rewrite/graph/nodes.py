@@ -1,6 +1,5 @@
 """Reading nodes of the normalised graph."""
 
-import math
 import operator
 import os
 import re
@@ -15,6 +14,7 @@ from torch.fx import Graph, Node
 
 from attn_rewrite.internals import dispatch, operators, symbolics, trees
 from attn_rewrite.internals.ambient import Modes
+from attn_rewrite.kernels import problem
 
 Size = Any  # an int, or a sympy expression under dynamic shapes
 OPAQUE = "attn_rewrite.opaque"  # in a node's meta: never look inside
@@ -110,9 +110,7 @@ def memory_order(node: Node) -> list[int]:
 
 def dense_strides(node: Node) -> list[Size]:
     """The strides of a tensor with `node`'s shape and order in memory, and no gaps."""
-    sizes, order = shape(node), memory_order(node)
-    inner = (order[order.index(dim) + 1 :] for dim in range(len(sizes)))
-    return [plain(math.prod(sizes[d] for d in dims)) for dims in inner]
+    return [*map(plain, problem.dense_strides(shape(node), memory_order(node)))]
 
 
 def plain(x: Size) -> Size:

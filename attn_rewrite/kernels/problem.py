@@ -92,10 +92,10 @@ def _order(layout: tuple[int, ...], rank: int, result: Result) -> tuple[int, ...
     return *(layout[start : start + rank - 1] or range(rank - 1)), rank - 1
 
 
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    """The strides of a tensor without gaps, whose axes lie in `order`, outermost first."""
+def dense_strides(shape: Sequence[int], order: Sequence[int] = ()) -> list[int]:
+    """The strides of a tensor without gaps. `order` has its axes, outermost first, if permuted."""
     strides, step = [1] * len(shape), 1
-    for axis in order[::-1]:
+    for axis in (order or range(len(shape)))[::-1]:
         strides[axis], step = step, step * shape[axis]
     return strides
 

@@ -26,8 +26,3 @@ def chunks(x: Tensor, limit: int) -> Iterator[Tensor]:
     else:
         for part in x:
             yield from chunks(part, limit)
-
-
-def stored_bytes(x: Tensor) -> int:
-    """The size of `x`, in which entries that only repeat count once."""
-    return distinct(x).numel() * x.element_size()

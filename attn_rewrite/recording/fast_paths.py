@@ -71,6 +71,7 @@ class _TorchWithoutMode:
 
 
 def _twin(forward: Any) -> Callable[..., Any]:
+    """A copy of `forward` that does not notice the mode."""
     names = forward.__globals__ | {"torch": _TorchWithoutMode()}
     return types.FunctionType(
         forward.__code__, names, None, forward.__defaults__, forward.__closure__

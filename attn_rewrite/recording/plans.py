@@ -101,6 +101,7 @@ def keeps_both_axes(
 
 
 def _task(step: Step, result: Result, request: Request) -> Task | None:
+    """How to get one result of a call that writes nothing. None if it must run as written."""
     operands = request.operands
     if result.aliases is not None:
         viewed = operands[result.aliases]

@@ -133,6 +133,7 @@ class _Recorder:
         ]
 
     def carry_out(self, task: Task) -> Any:
+        """One of the call's results. NotImplemented if the call must run as written."""
         action = task.action
         if action is Action.RETURN:
             return self.tensors[task.argument]
@@ -290,6 +291,7 @@ class _Recorder:
 
 
 def _link(x: Any, upstream: dict[Node, Any], is_write: bool) -> None:
+    """Put `x` into autograd, and tell it and the tensors `upstream` of each other."""
     link(x, x.node, x.inputs, upstream, is_write)
     note_history(x)
     x.memory.upstream, reference = (*upstream,), weakref.ref(x.memory)

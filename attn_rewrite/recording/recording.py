@@ -87,6 +87,7 @@ def settle(run: Run, has_failed: bool) -> None:
 
 
 def _settle(recording: Recording, has_failed: bool) -> None:
+    """Compute or trim one recording that has outlived the call, and end its loans."""
     tensors, origin = recording.tensors(), recording.origins[-1]
     is_weights = origin.pairing.kind is not Kind.MASK and origin.is_fused
     if tensors and not recording.is_computed:

@@ -76,6 +76,7 @@ def _is_plain_factory(frame: FrameType, kwargs: dict[str, Any]) -> bool:
 
 
 def _place(call: Call, frame: FrameType) -> Place:
+    """The place of `frame`'s running instruction, which is made on first use."""
     scope, key = call.scope, (frame.f_code, frame.f_lasti, torch.is_grad_enabled())
     if key not in scope.places:
         where = frame.f_code.co_filename, frame.f_lineno

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_rewrite.internals import operators
 from attn_rewrite.kernels.chunked.program import Operand, Step
+from attn_rewrite.kernels.problem import dense_strides
 from attn_rewrite.kernels.schedule.dropout import dropped
 
 Box = tuple[range, ...]
@@ -31,10 +32,6 @@ def narrowed(step: Step, box: Box, shapes: Shapes) -> Narrowed:
 
 def sizes(box: Box) -> list[int]:
     return [len(run) for run in box]
-
-
-def dense_strides(shape: Sequence[int]) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
 def _aligned(step: Step, box: Box, shapes: Shapes) -> list[Box]:

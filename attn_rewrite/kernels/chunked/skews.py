@@ -9,8 +9,9 @@ from dataclasses import replace
 import torch
 
 from attn_rewrite.internals import dispatch
-from attn_rewrite.kernels.chunked.narrowing import dense_strides, skewed_from
+from attn_rewrite.kernels.chunked.narrowing import skewed_from
 from attn_rewrite.kernels.chunked.program import Step
+from attn_rewrite.kernels.problem import dense_strides
 
 
 def with_skews(steps: Sequence[Step]) -> list[Step]:

@@ -58,10 +58,8 @@ def backward(
     plan = plan_for(problem, tuple(wanted))
     if _needs_unrounded(problem, wanted):
         out = forward(replace(problem, v=problem.v.float()))[0]
-    tensors, program = (
-        _tensors(problem, plan, out=out, statistics=statistics, grad_out=grad_out),
-        plan.program,
-    )
+    tensors = _tensors(problem, plan, out=out, statistics=statistics, grad_out=grad_out)
+    program = plan.program
     _run(plan, tensors)
     copies = len(problem.batch) + 1
     found = {n: _sum_over(tensors[f"gradient{n}"], copies) for n in plan.gradients}
@@ -127,7 +125,7 @@ class _Buffer(NamedTuple):
     def dense(
         cls, shape: Sequence[int], dtype: torch.dtype = torch.float32, **more: Any
     ) -> "_Buffer":
-        return cls(tuple(shape), tuple(dense_strides(shape, range(len(shape)))), dtype, **more)
+        return cls(tuple(shape), tuple(dense_strides(shape)), dtype, **more)
 
 
 def _tensors(problem: Problem, plan: Plan, **saved: Tensor) -> Tensors:

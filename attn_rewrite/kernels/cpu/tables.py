@@ -52,7 +52,7 @@ def _fixed_offsets(extent: Extent, table: Table, device: torch.device) -> Tensor
 
 def _computed_offsets(extent: Extent, table: Table, operands: Any, device: torch.device) -> Tensor:
     evaluate, shape = _along_ages(extent, operands, device), extent.operands[table.expr.number]
-    strides = dense_strides(shape, range(len(shape)))
+    strides = dense_strides(shape)
     offsets = torch.zeros((), dtype=torch.int64, device=device)
     for position, stride in zip(table.expr.args, strides, strict=True):
         offsets = offsets + evaluate(position).long() * stride
