@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parent.parent / "attn_rewrite"
 # Each may import those on earlier lines, and never its neighbours on the same line.
 LAYERS = [
     ["internals"],
-    ["spec"],
+    ["spec", "shapes"],
     ["kernels.problem"],
     ["kernels.schedule", "kernels.kernel"],
     ["kernels.derivatives", "kernels.storage"],

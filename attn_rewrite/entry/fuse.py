@@ -9,20 +9,17 @@ import torch
 from torch import nn
 
 from attn_rewrite.entry.history import HISTORY
-from attn_rewrite.graph.nodes import LONG
 from attn_rewrite.internals import dynamo, modules
 from attn_rewrite.options import Options
 from attn_rewrite.recording import fast_paths
-from attn_rewrite.recording.pairings import Limits
 from attn_rewrite.recording.rewriter import Rewriter
 from attn_rewrite.recording.running import Scope, thread
 from attn_rewrite.recording.scopes import call_scope
 from attn_rewrite.report.report import Report
+from attn_rewrite.shapes.pairwise import ANY_SIZE, WORTH_RECORDING, Limits
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
-WORTHWHILE = Limits(length=LONG, entries=2**18)  # fewer scores take less time than recording them
-ANY_SIZE = Limits(length=2, entries=0)
 _MARK = "_attn_rewrite_call"  # an attribute of each fused module
 
 
@@ -50,7 +47,10 @@ def unfuse(model: Model, /) -> Model:
 def fused(model: Any, options: Options, report: Report, at_any_size: bool = False) -> Any:
     if isinstance(model, type) or not callable(model):
         raise TypeError(f"fuse takes a module or a function, not {model!r}")
-    model, shared = unfuse(model), _Shared(options, report, ANY_SIZE if at_any_size else WORTHWHILE)
+    model, shared = (
+        unfuse(model),
+        _Shared(options, report, ANY_SIZE if at_any_size else WORTH_RECORDING),
+    )
     if not isinstance(model, nn.Module):
         return _wrapped(model, shared.scope(""))
     for name, module in model.named_modules():
@@ -81,7 +81,9 @@ def _wrapped(function: Callable[..., Any], scope: Scope) -> Callable[..., Any]:
 class _Shared:
     """One model's rewriter. A copy of the model, or a pickle, starts with an empty one."""
 
-    def __init__(self, options: Options, report: Report = HISTORY, limits: Limits = WORTHWHILE):
+    def __init__(
+        self, options: Options, report: Report = HISTORY, limits: Limits = WORTH_RECORDING
+    ):
         self.rewriter, self.limits = Rewriter(options, report), limits
         fast_paths.keep_fast_paths()
 

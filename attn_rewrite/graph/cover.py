@@ -16,12 +16,11 @@ from attn_rewrite.graph.match.search import Matches, match
 from attn_rewrite.graph.nodes import name
 from attn_rewrite.graph.regions.pairs import Pairs
 from attn_rewrite.graph.regions.region import NEAR, region
-from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced, Site
+from attn_rewrite.graph.site import NoKernelError, Refusal, RefusedError, Region, Replaced, Site
 from attn_rewrite.graph.sizes import allocated, dominates, stored_for
 from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, walk
 
 Veto = Callable[[Replaced], RefusedError | None]
-_OF_THE_SPELLING = ("not-pointwise", "not-linear", "wrong-axis")  # which a region does not mind
 
 
 @dataclass(frozen=True)
@@ -122,12 +121,11 @@ class _Chooser:
         for anchor in dict.fromkeys([*softmaxes, *matches.suspects, *pairs.found]):
             exits = [x for x in failed if anchor in failed[x] or anchor in matches.softmaxes_of(x)]
             why, unmatched = exits and self.errors[exits[0]], matches.suspects.get(anchor)
-            if unmatched and not (why and unmatched.code in _OF_THE_SPELLING):
+            if unmatched and not (why and isinstance(unmatched, NoKernelError)):
                 why = unmatched
             if anchor in live and why:
-                code = "not-row-wise" if why.code in _OF_THE_SPELLING else why.code
                 stored = [x for x in pairs.behind([anchor, *exits]) if x not in exits]
-                yield Refusal(anchor, code, str(why), stored)
+                yield Refusal(anchor, why.code, str(why), stored)
 
     def _stored(self, site: Replaced) -> list[Node]:
         return stored_for(site, self.pairs.behind)

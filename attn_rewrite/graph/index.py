@@ -52,6 +52,11 @@ def broadcast(index: Index, shape: Sequence[Size]) -> Index:
     return tuple(() if size == 1 else digits for digits, size in zip(trailing, shape, strict=True))
 
 
+def along(labels: Sequence[int | None], index: Index) -> Index:
+    """The index into an operand, from the result's and the operand's labels in `axes.Rule`."""
+    return tuple(() if dim is None else index[dim] for dim in labels)
+
+
 def merged(digits: Sequence[Digit]) -> Digits:
     """Join neighbours that an earlier reshape split."""
     result: list[Digit] = []

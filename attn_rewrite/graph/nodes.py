@@ -22,7 +22,6 @@ CHECKPOINT = "attn_rewrite.checkpoint"  # in a node's meta: the checkpointed reg
 MODES = "attn_rewrite.modes"  # in a node's meta: the Modes that it ran under
 RECORDED = "attn_rewrite.recorded"  # in a node's meta: a call on scores, known to be tensor code
 KEPT_IN = "attn_rewrite.kept_in"  # in a result's meta: the attribute that the model stores it in
-LONG = 128  # positions, from which two axes that meet are taken for queries and keys
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 
 

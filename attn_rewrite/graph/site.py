@@ -126,3 +126,10 @@ class RefusedError(Exception):
     def __init__(self, code: str, reason: str) -> None:
         super().__init__(reason)
         self.code = code
+
+
+class NoKernelError(RefusedError):
+    """No fused kernel computes these steps. They may still run in blocks."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("not-row-wise", reason)

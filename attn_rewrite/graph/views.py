@@ -1,16 +1,21 @@
-"""Ops that only move elements. Each rule takes an index of the result to one of the input."""
+"""The names of the ops that compute nothing: they move, repeat, convert or fill elements."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import sympy
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
-from attn_rewrite.graph.index import Digits, Index, Positions, broadcast, whole
-from attn_rewrite.graph.nodes import OpaqueError, Size, name, shape
-from attn_rewrite.spec.algebra import call
+from attn_rewrite.graph.nodes import name, shape
 
+CONVERSIONS = frozenset({"to", "to_copy", "type_as", "lift_fresh_copy", "lift_fresh", "detach"})
+FILLS = {  # op: the value, or the name of the argument that has it
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
+    **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
+    "fill": "value",
+    "scalar_tensor": "s",
+    "copy": "src",
+}
 RESHAPES = frozenset(
     {"view", "unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"}
     | {"squeeze", "unsqueeze", "contiguous", "clone", "alias"}
@@ -48,61 +53,3 @@ PARTS = frozenset({"slice", "narrow", "select", "flip"})
 def permutation(node: Node) -> Sequence[int]:
     x, *rest = nodes.arguments(node).values()
     return PERMUTATIONS[name(node)](len(shape(x)), *rest)
-
-
-def through(node: Node, index: Index, positions: Positions) -> tuple[Node, Index]:
-    """The input of an op in VIEWS or PARTS, and where `index` falls in it."""
-    op, args = name(node), nodes.arguments(node)
-    x = args["self"]
-    if nodes.dtype(x) != nodes.dtype(node):
-        raise OpaqueError("reinterprets bits")
-    if op in RESHAPES:
-        return x, positions.reshape(index, shape(x))
-    if op in EXPANDS:
-        return x, broadcast(index, shape(x))
-    if op in PERMUTATIONS:
-        order = permutation(node)
-        return x, tuple(index[order.index(dim)] for dim in range(len(index)))
-    if op == "repeat":  # tiles: the input's position is the low digits
-        pairs = zip(args["repeats"][::-1], shape(x)[::-1], index[::-1], strict=False)
-        low = [positions.reshape([digits], (nodes.size(r), n))[1] for r, n, digits in pairs]
-        return x, tuple(low[::-1])
-    return x, _along_one_dimension(node, args, index, positions)
-
-
-def _along_one_dimension(
-    node: Node, args: dict[str, Any], index: Index, positions: Positions
-) -> Index:
-    op, sizes = name(node), shape(args["self"])
-    dims = args["dims"] if op == "flip" else [args["dim"]]
-    if len(dims) != 1 or dims[0] is None or any(map(nodes.is_tensor, list(args.values())[1:])):
-        raise OpaqueError("moves elements irregularly")
-    dim = dims[0] % len(sizes)
-    length = sizes[dim]
-
-    def strided(digits: Digits, start: Size, step: Size) -> Digits:
-        position = positions.of(digits)
-        position = call("mul", position, positions.number(step, position.dtype))
-        return whole(call("add", position, positions.number(start, position.dtype)), length)
-
-    if op == "select":
-        return (*index[:dim], strided((), _start(args["index"], length), 0), *index[dim:])
-    if op == "repeat_interleave":  # the input's position is the high digits
-        digits = positions.reshape([index[dim]], (length, nodes.size(args["repeats"])))[0]
-    elif op == "flip":
-        digits = strided(index[dim], length - 1, -1)
-    elif nodes.same(shape(node)[dim], length):
-        digits = index[dim]
-    else:
-        step = nodes.size(args.get("step", 1))
-        digits = strided(index[dim], _start(args["start"] or 0, length), step)
-    return (*index[:dim], digits, *index[dim + 1 :])
-
-
-def _start(argument: int | Node, length: Size) -> Size:
-    start = sympy.sympify(nodes.size(argument))
-    if start.is_nonnegative:
-        return nodes.plain(start)
-    if start.is_negative:
-        return nodes.plain(sympy.Max(0, start + length))
-    raise OpaqueError("starts at a position of unknown sign")

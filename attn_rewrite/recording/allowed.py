@@ -11,6 +11,7 @@ from torch import Tensor
 
 from attn_rewrite.internals import operators
 from attn_rewrite.kernels.dropout import seeded_dropout
+from attn_rewrite.shapes import products
 
 
 def spellings(names: str, patterns: str = "{} __{}__ __r{}__") -> set[Any]:
@@ -42,7 +43,7 @@ _ALONG_AN_AXIS = """all amax amin any argmax argmin argsort count_nonzero cummax
     prod rms_norm sort std sum topk var vector_norm"""
 
 SOFTMAXES = spellings("softmax log_softmax softmin") | {operators.safe_softmax}
-PRODUCTS = spellings("matmul bmm mm mv baddbmm addmm einsum")
+PRODUCTS = spellings(" ".join(products.PRODUCTS))
 LOOKUPS = spellings("getitem embedding index_select gather take_along_dim")
 LIKE = spellings("zeros_like ones_like full_like empty_like")
 FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye}
@@ -50,7 +51,7 @@ DROPOUTS = {F.dropout, torch.dropout}
 RECORDED = {
     *(SOFTMAXES | PRODUCTS | LIKE | FACTORIES),
     *spellings(f"{_POINTWISE} {CASTS} {_VIEWS} {_REARRANGING} {_ALONG_AN_AXIS}"),
-    *spellings("cdist outer linear conv1d conv2d"),
+    *spellings("conv1d conv2d"),
     *spellings(f"{_POINTWISE} setitem scatter", "{}_ __i{}__"),
     *(Tensor.__setitem__, Tensor.T.__get__, Tensor.mT.__get__, seeded_dropout),  # type: ignore[attr-defined]
 }

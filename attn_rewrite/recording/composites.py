@@ -16,9 +16,10 @@ from torch.nn.attention import SDPBackend
 
 from attn_rewrite.graph.normalise import unfuse
 from attn_rewrite.internals import operators, trees
-from attn_rewrite.recording.pairings import Kind, Pairing, distances
+from attn_rewrite.recording.pairings import distances
 from attn_rewrite.recording.running import Call
 from attn_rewrite.recording.starting import is_worth_recording
+from attn_rewrite.shapes.pairwise import Kind, Pairing
 
 Steps = Callable[..., Any] | None
 

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from enum import IntEnum
 from itertools import takewhile, zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,49 +12,10 @@ from torch import Tensor
 from attn_rewrite.internals import ambient
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.allowed import spellings
+from attn_rewrite.shapes.pairwise import Kind, Pairing
+from attn_rewrite.shapes.products import parse_einsum
 
 WIDEST_BIAS = 64  # entries for each pair; a wider lookup embeds tokens
-
-
-class Kind(IntEnum):
-    """How surely a pairwise tensor holds scores."""
-
-    MASK = 0  # or a bias
-    TABLE = 1  # a product with a batch of parameters: relative positions, or a layer of experts
-    BROADCAST = 2  # of floats, as in additive attention
-    PRODUCT = 3
-
-
-class Pairing(NamedTuple):
-    kind: Kind
-    queries: int
-    keys: int
-    entries: int  # of the result
-    summed: int = 0  # the terms of each entry of a product
-
-
-class Limits(NamedTuple):
-    """The least that is worth recording."""
-
-    length: int
-    entries: int
-
-    def admit(self, pairing: Pairing) -> bool:
-        kind, queries, keys, entries, summed = pairing
-        # A bias over an image is a term by row plus one by column, so its axes are the sides.
-        is_grid = kind is Kind.BROADCAST and (queries * keys) ** 2 <= entries
-        length = min(queries, keys) ** 2 if is_grid else min(queries, keys)
-        is_wide = self.entries > 0 and 2 * summed > length  # so no smaller than its factors
-        return entries >= self.entries and length >= self.length and not is_wide
-
-    def nearly_admit(self, pairing: Pairing) -> bool:
-        """Whether `pairing` could be admitted for other arguments with the same signature."""
-        _, queries, keys, entries, _ = pairing
-        grown = pairing._replace(queries=queries * 3 // 2, keys=keys * 3 // 2, entries=4 * entries)
-        return self.admit(grown)
-
-    def is_near(self, length: int) -> bool:
-        return length * 3 // 2 >= self.length
 
 
 def _product(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
@@ -63,7 +23,8 @@ def _product(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
         return None
     (*left, rows, summed), (*right, _, columns) = a.shape, b.shape
     batch = max(math.prod(left), math.prod(right))
-    return Pairing(_kind_of_product(a, b), rows, columns, batch * rows * columns, summed)
+    entries, ranks = batch * rows * columns, (a.ndim, b.ndim)
+    return Pairing(_kind_of_product(a, b), rows, columns, entries, summed, ranks)
 
 
 def distances(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
@@ -74,19 +35,28 @@ def distances(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
 def _einsum(equation: Any = None, *operands: Any) -> Pairing | None:
     if not isinstance(equation, str) or len(operands) != 2 or not _are_activations(*operands):
         return None
-    terms, _, result = equation.replace(" ", "").partition("->")
-    sizes, batch = [], 1
-    for term, x in zip(terms.split(","), operands, strict=False):
-        before, _, after = term.partition("...")
-        sizes.append(dict(zip(before, x.shape, strict=False)))
-        sizes[-1] |= zip(after[::-1], x.shape[::-1], strict=False)
-        batch = max(batch, math.prod(x.shape[len(before) : x.dim() - len(after)]))
-    left, right = sizes[0], sizes[-1]
-    rows = math.prod(left[c] for c in left.keys() - right)
-    columns = math.prod(right[c] for c in right.keys() - left)
-    batch *= math.prod(left[c] for c in left.keys() & right if c in result)
-    summed = math.prod(left[c] for c in left.keys() & right if c not in result)
-    return Pairing(_kind_of_product(*operands), rows, columns, batch * rows * columns, summed)
+    a, b = operands
+    try:
+        (left, right), result = parse_einsum(equation, (a.ndim, b.ndim))
+    except ValueError:
+        return None  # PyTorch will say what is wrong
+    rows = columns = batch = summed = 1
+    sizes_of_a, sizes_of_b = (
+        dict(zip(left, a.shape, strict=False)),
+        dict(zip(right, b.shape, strict=False)),
+    )
+    for label in {*left, *right}:
+        size = max(sizes_of_a.get(label, 0), sizes_of_b.get(label, 0))
+        if label not in result:
+            summed *= size
+        elif isinstance(label, int) or (label in left and label in right):
+            batch *= size
+        elif label in left:
+            rows *= size
+        else:
+            columns *= size
+    entries, ranks = batch * rows * columns, (a.ndim, b.ndim)
+    return Pairing(_kind_of_product(a, b), rows, columns, entries, summed, ranks)
 
 
 def _kind_of_product(a: Tensor, b: Tensor) -> Kind:
@@ -106,19 +76,24 @@ def _is_dense(x: Any) -> bool:
 def _broadcast(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
     if not (_is_dense(a) and _is_dense(b)) or a.shape == b.shape:
         return _expansion(a, b)
-    rows = columns = entries = 1
+    rows = columns = entries = features = 1
     for m, n in zip_longest(reversed(a.shape), reversed(b.shape), fillvalue=1):
         if n == 1:
             rows = max(rows, m)
         elif m == 1:
             columns = max(columns, n)
         entries *= max(m, n)
+        if rows == columns == 1:
+            features = entries
     if rows == 1 or columns == 1:
         return _expansion(a, b)
     if not _are_activations(a, b):
         return None
-    kind = Kind.BROADCAST if a.is_floating_point() and b.is_floating_point() else Kind.MASK
-    return Pairing(kind, rows, columns, entries)
+    if not (a.is_floating_point() and b.is_floating_point()):
+        return Pairing(Kind.MASK, rows, columns, entries)
+    # A bias over an image is a term by row plus one by column, so its axes are the sides.
+    is_grid = (rows * columns) ** 2 <= entries
+    return Pairing(Kind.BROADCAST, rows, columns, entries, 0, (a.ndim, b.ndim), features, is_grid)
 
 
 def _expansion(*args: Any) -> Pairing | None:

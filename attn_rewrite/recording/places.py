@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import checkpoints
-from attn_rewrite.recording.pairings import Kind, Pairing
+from attn_rewrite.shapes.pairwise import Kind, Pairing
 
 PATIENCE = 2  # recordings in a row that may be computed whole, before the place runs eagerly
 SHORTEST_REST, LONGEST_REST = 32, 2048  # starts that run eagerly before the next try

@@ -5,7 +5,6 @@ were found in the same way, a step stands for the whole sequence of calls behind
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -19,8 +18,8 @@ from attn_rewrite.internals.ambient import Modes
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import Item, Write
 from attn_rewrite.recording.outcomes import Result, outcome
-from attn_rewrite.recording.pairings import Pairing
 from attn_rewrite.recording.places import Match, call_cut_off, model_frame
+from attn_rewrite.shapes.pairwise import Pairing, keeps_both_axes
 
 MOST_STEPS = 192  # behind one tensor
 MOST_REPEATS = 4  # of one call in the model's code; more are a loop, as is a second after a read
@@ -90,16 +89,6 @@ def views_between(whole: Node, view: Node) -> list[Node]:
     return [] if view is whole else [*views_between(whole, view.operands[0]), view]
 
 
-def keeps_both_axes(
-    function: Any, before: Sequence[int], after: Sequence[int], pairing: Pairing
-) -> bool:
-    """Whether a call that turns the shape `before` into `after` leaves a pairwise tensor."""
-    lost = max(Counter(before) - Counter(after), default=0)
-    if 2 * lost <= min(pairing.queries, pairing.keys):
-        return True
-    return function not in allowed.PRODUCTS and 4 * math.prod(after) > math.prod(before)
-
-
 def _task(step: Step, result: Result, request: Request) -> Task | None:
     """How to get one result of a call that writes nothing. None if it must run as written."""
     operands = request.operands
@@ -120,7 +109,8 @@ def _stays_pairwise(form: Form, request: Request) -> bool:
         return True
     own, whole = max(shapes, key=lambda pair: math.prod(pair[0]))
     before = own if 8 * math.prod(own) > math.prod(whole) else whole
-    return keeps_both_axes(request.function, before, form.shape, request.pairing)
+    is_product = request.function in allowed.PRODUCTS
+    return keeps_both_axes(before, form.shape, request.pairing, is_product)
 
 
 def _joins_activations(form: Form, request: Request) -> bool:

@@ -29,11 +29,11 @@ from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import positions
 from attn_rewrite.recording.inputs import Loan, private_copy
-from attn_rewrite.recording.pairings import Kind
 from attn_rewrite.recording.places import Origin
 from attn_rewrite.recording.plans import Action, Operand, Request, Task, make_plan, views_between
 from attn_rewrite.recording.recording import Recording
 from attn_rewrite.recording.running import Call
+from attn_rewrite.shapes.pairwise import Kind, Pairing, holds_every_pair
 
 MOST_PLANS = 4096  # for one model; each length has its own
 MOST_PRODUCTS = 4  # behind one tensor; more come from other layers
@@ -265,9 +265,8 @@ class _Recorder:
     def _kept(self, x: Tensor, step: Step) -> Tensor:
         """What a recipe holds in place of the stored tensor `x`."""
         pairing, keeper = self.origins[-1].pairing, self.call.run.keeper
-        pairs = pairing.queries * pairing.keys
         is_factor = self.function in allowed.PRODUCTS and x.shape[-2:] != pairing[1:3]
-        if is_factor or 2 * x.numel() < pairs or 2 * distinct(x).numel() < pairs:
+        if is_factor or not _is_pairwise(x, pairing):
             return private_copy(x)
         is_saved = step.form.requires_grad and self.function in _SAVES_ITS_MASK
         is_saved = is_saved and not x.is_floating_point()
@@ -288,6 +287,12 @@ class _Recorder:
                     if (held := node.tensor()) is not None:
                         upstream[node] = held
         return upstream
+
+
+def _is_pairwise(x: Tensor, pairing: Pairing) -> bool:
+    """Whether the memory of `x` has an entry for each pair. The first test is the cheaper."""
+    axes = pairing.queries, pairing.keys
+    return holds_every_pair(x.numel(), *axes) and holds_every_pair(distinct(x).numel(), *axes)
 
 
 def _link(x: Any, upstream: dict[Node, Any], is_write: bool) -> None:

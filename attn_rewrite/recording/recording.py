@@ -12,9 +12,9 @@ from attn_rewrite.deferred.tensor import drop_history
 from attn_rewrite.internals import ambient, checkpoints, dispatch, operators
 from attn_rewrite.recording import stored
 from attn_rewrite.recording.inputs import Loan
-from attn_rewrite.recording.pairings import Kind
 from attn_rewrite.recording.places import Origin
 from attn_rewrite.recording.running import Call, Run, thread
+from attn_rewrite.shapes.pairwise import Kind
 
 _KEPT = "a result that outlives the fused call"
 

@@ -15,9 +15,9 @@ from attn_rewrite.deferred.steps import Node, Values
 from attn_rewrite.internals import checkpoints
 from attn_rewrite.options import Options, is_named
 from attn_rewrite.recording.inputs import Keeper
-from attn_rewrite.recording.pairings import Limits, Pairing
 from attn_rewrite.recording.places import Match, Origin, Place
 from attn_rewrite.recording.plans import Plan
+from attn_rewrite.shapes.pairwise import Limits, Pairing
 
 WatchList = frozenset[Any]  # the functions that the mode must look at
 

@@ -8,13 +8,14 @@ import torch
 
 from attn_rewrite.internals import ambient, checkpoints, dispatch
 from attn_rewrite.recording import allowed
-from attn_rewrite.recording.pairings import PAIRINGS, Kind, Pairing
+from attn_rewrite.recording.pairings import PAIRINGS
 from attn_rewrite.recording.places import Origin, Place, model_frame
 from attn_rewrite.recording.record import record
 from attn_rewrite.recording.respelling import RESPELLINGS
 from attn_rewrite.recording.running import Call
 from attn_rewrite.recording.stored import follow, has_followed
 from attn_rewrite.recording.tensor import Recorded
+from attn_rewrite.shapes.pairwise import Kind, Pairing
 
 
 def start(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -15,8 +15,8 @@ from attn_rewrite.internals import ambient, checkpoints, dispatch
 from attn_rewrite.kernels.dropout import draw_seed, seeded_dropout
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.places import Origin
-from attn_rewrite.recording.plans import keeps_both_axes
 from attn_rewrite.recording.running import Call
+from attn_rewrite.shapes.pairwise import keeps_both_axes
 
 # By storage, so that views and what a custom function returns are followed too
 _origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -76,7 +76,7 @@ def call_following(call: Call, func: Callable[..., Any], /, *args: Any, **kwargs
     with dispatch.no_functions():
         origin.has_softmax |= func in allowed.SOFTMAXES
         for part in filter(has_storage, result if type(result) in (tuple, list) else [result]):
-            if keeps_both_axes(func, x.shape, part.shape, origin.pairing):
+            if keeps_both_axes(x.shape, part.shape, origin.pairing, func in allowed.PRODUCTS):
                 follow(part, origin, call)
             elif func in allowed.PRODUCTS:
                 _consume(call, origin, x)

@@ -16,6 +16,7 @@ from attn_rewrite.recording.recording import Recording
 from attn_rewrite.recording.respelling import RESPELLINGS
 from attn_rewrite.recording.running import Call, thread
 from attn_rewrite.recording.stored import Dropout, call_following
+from attn_rewrite.shapes.pairwise import holds_every_pair
 
 
 class Recorded(Deferred):
@@ -50,7 +51,7 @@ def _record_any(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any
             return func(*args, **kwargs) if _is_plain(args, kwargs) else NotImplemented
     if func in allowed.DROPOUTS:
         return _record_dropout(call, Dropout.of(*args, **kwargs))
-    if func in allowed.LIKE and args and args[0].numel() < _pairs(args[0]) / 2:
+    if func in allowed.LIKE and args and not _holds_every_pair(args[0]):
         with hollow.as_dense():  # it reads no values
             return func(*args, **kwargs)
     if func in allowed.RECORDED:
@@ -85,9 +86,9 @@ def _is_plain(*arguments: Any) -> bool:
     return not any(isinstance(x, Deferred) for x in trees.tree_leaves(arguments))
 
 
-def _pairs(x: Recorded) -> int:
+def _holds_every_pair(x: Recorded) -> bool:
     pairing = x.memory.origins[-1].pairing
-    return pairing.queries * pairing.keys
+    return holds_every_pair(x.numel(), pairing.queries, pairing.keys)
 
 
 def _blame(func: Any, args: Any) -> None:

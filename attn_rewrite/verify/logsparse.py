@@ -11,7 +11,7 @@ from attn_rewrite.graph.match.approximate import PENALTY
 from attn_rewrite.graph.replace.fusion import Symbols
 from attn_rewrite.graph.site import Replaced, SoftmaxTerm
 from attn_rewrite.graph.splice import concrete
-from attn_rewrite.verify.replay import Window
+from attn_rewrite.kernels.chunked.narrowing import Box
 
 
 class Restriction:
@@ -19,8 +19,8 @@ class Restriction:
 
     def __init__(self, site: Replaced, symbols: Symbols, window: int | None) -> None:
         self.symbols, self.window = symbols, window
-        self.edits: dict[Node, Callable[[Tensor, Window | None], Tensor]] = {
-            term.scores: lambda x, rows, term=term: self._restrict(term, x, rows)  # type: ignore[misc]
+        self.edits: dict[Node, Callable[[Tensor, Box], Tensor]] = {
+            term.scores: lambda x, box, term=term: self._restrict(term, x, box)  # type: ignore[misc]
             for term in site.terms
         }
         self._lost: list[Tensor] = []
@@ -30,13 +30,12 @@ class Restriction:
         """The mean share of a row's original weight that lay outside the pattern."""
         return torch.cat(self._lost).nanmean().item() if self._lost else None
 
-    def _restrict(self, term: SoftmaxTerm, scores: Tensor, rows: Window | None) -> Tensor:
+    def _restrict(self, term: SoftmaxTerm, scores: Tensor, box: Box) -> Tensor:
         query_dim, key_dim = term.dims
         queries, keys = concrete((term.q.merged[-2], term.k.merged[-2]), self.symbols)
 
         def along(dim: int) -> Tensor:
-            positions = torch.arange(scores.shape[dim], device=scores.device)
-            positions += rows.start if rows and rows.dim == dim else 0
+            positions = torch.arange(box[dim].start, box[dim].stop, device=scores.device)
             return positions.view(-1, *[1] * (scores.dim() - 1 - dim))
 
         key = along(key_dim) - int(term.sink is not None and _sink_leads(term))

@@ -1,10 +1,11 @@
 """Running a site's original nodes, whole or for a few query rows.
 
-A window of rows is pushed from the result back through the nodes, so only that part of each
-intermediate exists. The rules are local to each op and owe nothing to the matcher, whose faults
-this is here to catch.
+Whole, each node is simply called, which owes nothing to the matcher or to any rule of ours. For a
+window of rows, the table of axis rules says which part of each operand a node needs, so only that
+part of each intermediate exists.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -15,40 +16,32 @@ from torch.fx import Interpreter, Node
 from torch.fx.node import map_arg
 
 from attn_rewrite.graph import nodes, views
-from attn_rewrite.graph.match.contraction import PRODUCTS, contraction
-from attn_rewrite.graph.match.elements import CONVERSIONS, FILLS
+from attn_rewrite.graph.axes import Rule, fake_of, rule_of, shape_of
 from attn_rewrite.graph.match.lookups import LOOKUPS
-from attn_rewrite.graph.match.pointwise import RULES
 from attn_rewrite.graph.nodes import is_tensor, name
 from attn_rewrite.graph.splice import concrete
 from attn_rewrite.internals import operators, trees
+from attn_rewrite.kernels.chunked.narrowing import Box, cut, narrowed, sizes
+from attn_rewrite.kernels.chunked.program import Operand
+from attn_rewrite.shapes.products import OF_ACTIVATIONS
 
-_ALONG_A_DIMENSION = frozenset(
-    {"softmax", "safe_softmax", "special_softmax", "log_softmax", "special_log_softmax"}
-    | {"sum", "amax", "max", "logsumexp", "cat", "concat", "flip", "repeat_interleave"}
-    | {"mean", "amin", "min", "any", "all", "cumsum", "cumprod", "topk", "sort", "slice_scatter"}
-    | {"split", "split_with_sizes", "chunk"}
-)
-_ELEMENTWISE = RULES.keys() | CONVERSIONS | {"nan_to_num", "dropout", "getitem", "copy"}
+Edits = Mapping[Node, Callable[[Tensor, Box], Tensor]]  # each changes that part of a node's value
+MOST_PIECES = 4096  # that one box is cut into
 
 
 class Window(NamedTuple):
-    """A run along `dim`, or the same run in each of its equal `blocks`."""
+    """A run of positions along `dim`."""
 
     dim: int
     start: int
     length: int
-    blocks: int = 1
 
-    def of(self, x: Any) -> Any:
-        if not isinstance(x, Tensor):
-            return [*map(self.of, x)]
-        blocks = x.unflatten(self.dim, (self.blocks, -1))
-        return blocks.narrow(self.dim + 1, self.start, self.length).flatten(self.dim, self.dim + 1)
+    def of(self, x: Tensor) -> Tensor:
+        return x.narrow(self.dim, self.start, self.length)
 
 
 class TooLargeError(Exception):
-    """No rule narrows a node, and it is too large to compute whole."""
+    """The part of a node that is needed has more entries than the limit."""
 
 
 class Replay:
@@ -60,211 +53,135 @@ class Replay:
         symbols: Mapping[Any, int],
         limit: float = math.inf,
         exact: bool = False,
-        edits: Mapping[Node, Callable[[Tensor, Window | None], Tensor]] | None = None,
+        edits: Edits | None = None,
     ) -> None:
         self.values, self.symbols, self.limit, self.exact = values, symbols, limit, exact
         self.edits = edits or {}
-        self._done: dict[tuple[Node, Window | None], Any] = {}
+        self._done: dict[tuple[Node, Box], Any] = {}
 
     def __call__(self, node: Node, window: Window | None = None) -> Any:
-        if window and window.blocks * window.length == self._shape(node)[window.dim]:
-            window = None
+        """The value of `node`, or the part of it in `window`."""
+        box = list(self._all_of(node))
+        if window is not None:
+            box[window.dim] = range(window.start, window.start + window.length)
+        return self.part(node, tuple(box))
+
+    def part(self, node: Node, box: Box) -> Any:
+        """The part `box` of the value of `node`."""
+        everything = self._all_of(node)
         if node in self.values:
-            return window.of(self.values[node]) if window else self.values[node]
-        if (node, window) not in self._done:
-            x = self._part(node, window) if window else self._whole(node)
-            self._done[node, window] = self.edits[node](x, window) if node in self.edits else x
-        return self._done[node, window]
+            return cut(self.values[node], box, everything)
+        if (node, box) not in self._done:
+            if name(node) == "dropout":
+                x = self.part(node.all_input_nodes[0], box)
+            elif box == everything:
+                x = self._whole(node)
+            elif rule := rule_of(node):
+                x = self._by_rule(node, rule, box)
+            else:
+                return cut(self(node), box, everything)
+            self._done[node, box] = self.edits[node](x, box) if node in self.edits else x
+        return self._done[node, box]
 
     def _shape(self, node: Node) -> list[int]:
-        fake = trees.tree_leaves(nodes.value(node))[0]  # max(dim) gives a pair
-        return concrete(map(nodes.size, fake.shape), self.symbols)
+        return concrete(shape_of(node), self.symbols)
+
+    def _all_of(self, node: Node) -> Box:
+        return tuple(map(range, self._shape(node)))
+
+    def _check_size(self, node: Node, box: Box) -> None:
+        is_free = name(node) in views.EXPANDS or not is_tensor(node)
+        if not is_free and _entries(box) > self.limit:
+            raise TooLargeError(nodes.described(node))
 
     def _whole(self, node: Node) -> Any:
+        """Call `node` as the graph would, but write to no argument."""
         if node.op == "get_attr":
             assert node.graph.owning_module is not None
             return Interpreter(node.graph.owning_module).fetch_attr(str(node.target))
-        free = name(node) in views.EXPANDS or not is_tensor(node)
-        if not free and math.prod(self._shape(node)) > self.limit:
-            raise TooLargeError(nodes.described(node))
-        return self._call(node, self)
-
-    def _call(self, node: Node, argument: Callable[[Node], Any], /, **changes: Any) -> Any:
-        op = name(node)
+        self._check_size(node, self._all_of(node))
         if operators.schema(node.target) is None:
-            return node.target(*map_arg(node.args, argument), **map_arg(node.kwargs, argument))  # type: ignore[operator]
-        args = {
-            k: changes[k] if k in changes else map_arg(x, argument)
-            for k, x in nodes.arguments(node).items()
-        }
-        first = next(iter(args))
-        if op == "dropout":
-            return args[first]
-        if nodes.changes_in_place(node) and op != "detach":
+            return node.target(*map_arg(node.args, self), **map_arg(node.kwargs, self))  # type: ignore[operator]
+        args = dict(map_arg(nodes.arguments(node), self))
+        if nodes.changes_in_place(node) and name(node) != "detach":
+            first = next(iter(args))
             args[first] = args[first].clone()
-        if self.exact:
+        if self.exact and _starts_or_meets_float64(node, args):
             args = _in_float64(node, args)
-        modes = nodes.modes(node)
-        with modes._replace(grad=modes.grad and torch.is_grad_enabled()).entered():
+        with _modes_of(node):
             return operators.call_by_name(node.target, args)
 
-    def _part(self, node: Node, window: Window) -> Any:
-        op, shape, dim = name(node), self._shape(node), window.dim
-        part = [*shape[:dim], window.blocks * window.length, *shape[dim + 1 :]]
-        x = node.all_input_nodes[0] if node.all_input_nodes else node
-        args = nodes.arguments(node) if operators.schema(node.target) else {}
+    def _by_rule(self, node: Node, rule: Rule, box: Box) -> Any:
+        """Compute `box` of `node` from the parts of its operands that `rule` names."""
+        fake, places = fake_of(node), itertools.count()
+        assert fake is not None
 
-        def aligned(arg: Node, at: int = dim - len(shape)) -> Any:
-            """`arg` narrowed along dimension `at`, from the end, unless it broadcasts there."""
-            own = self._shape(arg) if is_tensor(arg) or op == "getitem" else []
-            if len(own) < -at or own[at] == 1:
-                return self(arg)
-            return self(arg, window._replace(dim=len(own) + at))
+        def argument(x: Node) -> Any:
+            return self(x) if fake_of(x) is None else Operand(next(places))
 
-        if op in views.RESHAPES:
-            if found := _before_reshape(window, shape, self._shape(x)):
-                covering, offset = found
-                flat = self(x, covering).reshape(math.prod(shape[:dim]) * window.blocks, -1)
-                return flat.narrow(1, offset, math.prod(part[dim:]) // window.blocks).reshape(part)
-        elif op in views.EXPANDS:
-            return aligned(x).expand(part)
-        elif op in views.PERMUTATIONS:
-            return self._call(
-                node, lambda x: self(x, window._replace(dim=views.permutation(node)[dim]))
-            )
-        elif op in FILLS and op != "copy":  # every row is alike
-            fill = FILLS[op]
-            fill = map_arg(args[fill], self) if isinstance(fill, str) else fill
-            return torch.ones(part, dtype=nodes.dtype(node), device=nodes.value(node).device).fill_(
-                fill
-            )
-        elif op in ("empty", "new_empty"):
-            return torch.empty(part, dtype=nodes.dtype(node), device=nodes.value(node).device)
-        elif op in ("tril", "triu") and window.blocks == 1:
-            shift = {len(shape) - 2: window.start, len(shape) - 1: -window.start}.get(dim, 0)
-            return self._call(node, aligned, diagonal=map_arg(args["diagonal"], self) + shift)
-        elif op in ("slice", "narrow", "select"):
-            along = args["dim"] % len(self._shape(x))
-            if op == "select" or along != dim:
-                behind = window._replace(dim=dim + (op == "select" and along <= dim))
-                return self._call(node, lambda arg: self(arg, behind if arg is x else None))
-            if args.get("step", 1) == 1 and window.blocks == 1:
-                start = slice(map_arg(args["start"], self), None).indices(self._shape(x)[dim])[0]
-                return self(x, window._replace(start=window.start + start))
-        elif op in ("pad", "constant_pad_nd", "linear"):
-            if dim < len(shape) - len(args.get("pad", "..")) // 2:
-                return self._call(node, lambda arg: aligned(arg) if arg is x else self(arg))
-            if op != "linear" and window.blocks == 1 and args.get("mode", "constant") == "constant":
-                return self._padded(node, window)
-        elif op == "cdist" and dim == len(shape) - 2:
-            return self._call(node, self, x1=aligned(args["x1"]))
-        elif op == "matmul" and len(self._shape(args["other"])) == 1:
-            return self._call(node, self, self=self(x, window))
-        elif op == "repeat":
-            if map_arg(args["repeats"], self)[dim] == 1:
-                return self._call(node, aligned)
-        elif op in _ALONG_A_DIMENSION and (args.get("dim") is not None or "dims" in args):
-            along = trees.tree_leaves(args.get("dim", args.get("dims")))
-            rank = len(self._shape(x))
-            kept = [d for d in range(rank) if d not in [a % rank for a in along]]
-            if rank != len(shape):
-                return self._call(node, lambda arg: aligned(arg, kept[dim] - rank))
-            if dim in kept:
-                return self._call(node, aligned)
-            if op == "slice_scatter" and window.blocks == 1 and args["step"] == 1:
-                return self._overlaid(node, window)
-        elif op in _ELEMENTWISE or operators.is_pointwise(node.target):
-            return self._call(node, aligned)
-        elif op in PRODUCTS and (product := contraction(node)):
-            label = product.labels[dim]
-            factors = [
-                aligned(f.node, f.labels.index(label) - len(f.labels))
-                if label in f.labels
-                else self(f.node)
-                for f in (product.left, product.right)
-            ]
-            keys = list(args)[op == "baddbmm" :][:2]
-            changes = (
-                {"tensors": factors} if op == "einsum" else dict(zip(keys, factors, strict=True))
-            )
-            return self._call(node, aligned, **changes)
-        elif op in LOOKUPS and (found := self._lookup(node, window, aligned)) is not None:
-            return found
-        return window.of(self(node))
+        args, dtype = dict(map_arg(rule.args, argument)), fake.dtype
+        shape, shapes = self._shape(node), [self._shape(x) for x in rule.operands]
+        part = narrowed(rule.step(shape, dtype, args), box, shapes)
+        if rule.kind == "reshape" and (pieces := _pieces(box, part.needs[0])):
+            dim, boxes = pieces
+            return torch.cat([self._by_rule(node, rule, piece) for piece in boxes], dim)
+        self._check_size(node, part.box)
+        operands = [
+            None if need is None else self.part(x, need)
+            for x, need in zip(rule.operands, part.needs, strict=True)
+        ]
+        if self.exact and _starts_or_meets_float64(node, operands):
+            operands, args, dtype = _in_float64(node, (operands, args, dtype))
+            part = narrowed(rule.step(shape, dtype, args), box, shapes)
+        with _modes_of(node):
+            return cut(part.compute(operands, fake.device), box, part.box)
 
-    def _padded(self, node: Node, window: Window) -> Tensor:
-        args, at = nodes.arguments(node), 2 * (len(self._shape(node)) - 1 - window.dim)
-        amounts, size = list(map_arg(args["pad"], self)), self._shape(args["self"])[window.dim]
-        first = window.start - amounts[at]  # in the input, which may lie before its start
-        start = min(max(first, 0), size - 1)
-        stop = max(min(first + window.length, size), start + 1)
-        amounts[at : at + 2] = start - first, first + window.length - stop
-        part = self(args["self"], Window(window.dim, start, stop - start))
-        wide = torch.constant_pad_nd(
-            part, [max(n, 0) for n in amounts], map_arg(args["value"], self) or 0
-        )
-        return torch.constant_pad_nd(wide, [min(n, 0) for n in amounts])
 
-    def _overlaid(self, node: Node, window: Window) -> Tensor:
-        args, dim = nodes.arguments(node), window.dim
-        first = slice(map_arg(args["start"], self), None).indices(self._shape(node)[dim])[0]
-        start = max(first, window.start)
-        stop = min(first + self._shape(args["src"])[dim], window.start + window.length)
-        under = self(args["self"], window).contiguous()
-        if start >= stop:
-            return under
-        over = self(args["src"], Window(dim, start - first, stop - start))
-        return under.slice_scatter(over, dim, start - window.start, stop - window.start)
+def _entries(box: Box) -> int:
+    return math.prod(sizes(box))
 
-    def _lookup(self, node: Node, window: Window, aligned: Callable[..., Any]) -> Any:
-        op, args, rank = name(node), nodes.arguments(node), len(self._shape(node))
-        table = node.all_input_nodes[0]
-        if op == "embedding" and window.dim < rank - 1:
-            return self._call(node, self, indices=aligned(args["indices"], window.dim - rank + 1))
-        if op == "gather":
-            whole_table = window.dim == args["dim"] % rank
-            return self._call(
-                node, lambda x: self(x, None if x is table and whole_table else window)
-            )
-        if op == "index_select" and window.dim == args["dim"] % rank:
-            return self._call(node, self, index=aligned(args["index"], -1))
-        if op == "index":
-            dims = [dim for dim, x in enumerate(args["indices"]) if x is not None]
-            stop = rank - (len(self._shape(table)) - 1 - dims[-1])
-            if dims[-1] - dims[0] < len(dims) and dims[0] <= window.dim < stop:
-                indices = map_arg(args["indices"], lambda x: aligned(x, window.dim - stop))
-                return self._call(node, self, indices=indices)
+
+def _pieces(box: Box, need: Box | None) -> tuple[int, list[Box]] | None:
+    """The outermost dimension to cut `box` along, and its pieces, if those need far less.
+
+    A few rows of every head lie far apart once heads and rows share a dimension, so one box around
+    them all would be nearly everything.
+    """
+    dim = next((d for d, run in enumerate(box) if len(run) > 1), None)
+    if dim is None or need is None or _entries(need) <= 4 * _entries(box):
         return None
+    if len(box[dim]) > MOST_PIECES:
+        return None
+    return dim, [(*box[:dim], range(n, n + 1), *box[dim + 1 :]) for n in box[dim]]
 
 
-def _before_reshape(window: Window, new: list[int], old: list[int]) -> tuple[Window, int] | None:
-    """The window of the input that covers this one, and where this one starts within it."""
-    outer, inner = math.prod(new[: window.dim]) * window.blocks, math.prod(new[window.dim + 1 :])
-    for dim, size in enumerate(old):
-        blocks, ragged = divmod(outer, math.prod(old[:dim]))
-        if 0 < blocks < size and not ragged and size % blocks == 0:
-            step = math.prod(old[dim + 1 :])
-            start, offset = divmod(window.start * inner, step)
-            return Window(dim, start, -(-(offset + window.length * inner) // step), blocks), offset
-    return None
+def _modes_of(node: Node) -> Any:
+    """A context with the node's autocast, and with gradients only where both sides want them."""
+    modes = nodes.modes(node)
+    return modes._replace(grad=modes.grad and torch.is_grad_enabled()).entered()
 
 
-def _in_float64(node: Node, args: dict[str, Any]) -> dict[str, Any]:
+def _starts_or_meets_float64(node: Node, arguments: Any) -> bool:
     """Products start float64, and whatever takes one in stays there.
 
     So does a learned table, whose gradient is a long sum.
     """
-    tensors = [x for x in trees.tree_leaves(args) if isinstance(x, Tensor)]
-    is_product = name(node) in PRODUCTS or name(node) in ("cdist", "exp", "softmax")
+    tensors = [x for x in trees.tree_leaves(arguments) if isinstance(x, Tensor)]
     is_learned = name(node) in LOOKUPS and tensors[0].requires_grad
-    if not (is_product or is_learned or any(x.dtype == torch.float64 for x in tensors)):
-        return args
+    return _starts_float64(node) or is_learned or any(x.dtype == torch.float64 for x in tensors)
+
+
+def _starts_float64(node: Node) -> bool:
+    return name(node) in OF_ACTIVATIONS or name(node) in ("exp", "softmax")
+
+
+def _in_float64(node: Node, arguments: Any) -> Any:
+    """`arguments`, with every float tensor and type widened. Autocast's rounding comes first."""
 
     def wide(x: Any) -> Any:
         if isinstance(x, Tensor) and x.is_floating_point():
-            return x.to(
-                nodes.dtype(node) if is_product and x.dtype != torch.float64 else x.dtype
-            ).double()
+            is_rounded = _starts_float64(node) and x.dtype != torch.float64
+            return (x.to(nodes.dtype(node)) if is_rounded else x).double()
         return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
-    return trees.tree_map(wide, args)
+    return trees.tree_map(wide, arguments)

@@ -1,7 +1,5 @@
-"""Index algebra, row windows and boxes, each against the flat positions of a real tensor."""
+"""Index algebra and boxes, each against the flat positions of a real tensor."""
 
-import itertools
-import math
 import random
 
 import pytest
@@ -12,7 +10,6 @@ from attn_rewrite.kernels.chunked.narrowing import narrowed
 from attn_rewrite.kernels.chunked.program import Step
 from attn_rewrite.kernels.schedule.evaluate import Evaluator
 from attn_rewrite.spec.expr import axis
-from attn_rewrite.verify.replay import Window, _before_reshape
 
 SHAPES = [(24,), (2, 12), (4, 6), (6, 4), (2, 3, 4), (3, 1, 8), (4, 3, 2, 1), (1, 8, 3)]
 PAIRS = pytest.mark.parametrize("old", SHAPES)
@@ -28,21 +25,6 @@ def test_a_reshaped_index_names_the_same_element(old):
         evaluate = Evaluator(dict(zip(axes, grid, strict=True)), torch.device("cpu"), ())
         found = FLAT.view(old)[tuple(evaluate(positions.of(x)).long() for x in index)]
         assert torch.equal(found, FLAT.view(new)), new
-
-
-@PAIRS
-def test_a_window_before_a_reshape_covers_the_one_after(old):
-    checked = 0
-    for new in SHAPES:
-        for dim, size in enumerate(new):
-            for start, stop in itertools.combinations(range(size + 1), 2):
-                window = Window(dim, start, stop - start)
-                if found := _before_reshape(window, list(new), list(old)):
-                    want = window.of(FLAT.view(new)).reshape(math.prod(new[:dim]), -1)
-                    got = found[0].of(FLAT.view(old)).reshape(len(want), -1)
-                    assert torch.equal(got[:, found[1] :][:, : want.shape[1]], want)
-                    checked += 1
-    assert checked > 100
 
 
 @PAIRS

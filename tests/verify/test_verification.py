@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from attn_rewrite.graph import views
-from attn_rewrite.graph.match import pointwise
+from attn_rewrite.graph import pointwise, views
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.rewriting import UnfusedWarning
 from attn_rewrite.verify import check

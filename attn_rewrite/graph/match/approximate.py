@@ -6,10 +6,10 @@ from torch.fx import Node
 
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.index import Positions
-from attn_rewrite.graph.match.contraction import PRODUCTS
 from attn_rewrite.graph.nodes import is_tensor, name, reach
 from attn_rewrite.graph.site import Site, SoftmaxTerm
 from attn_rewrite.graph.views import VIEWS
+from attn_rewrite.shapes.products import LAYERS, OF_MATRICES
 from attn_rewrite.spec.algebra import call, cast
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import AGE
@@ -18,7 +18,7 @@ from attn_rewrite.spec.logsparse import logsparse
 # Added outside the pattern. Finite, and milder than a model's own fill, so that a row for which
 # the pattern and the model's mask leave nothing falls back on the keys that the model allows.
 PENALTY = -5e8
-_PROJECTIONS = PRODUCTS | {"linear", "addmm", "conv1d", "conv2d", "convolution"}
+_PROJECTIONS = OF_MATRICES | LAYERS | {"conv1d", "conv2d", "convolution"}
 
 
 def restricted(site: Site, window: int | None) -> Site | None:

@@ -1,10 +1,11 @@
-"""Products of tensors, all read as einsums."""
+"""The products of two tensors that a fused kernel can take over, in any spelling."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch.fx import Node
 
+from attn_rewrite.graph.axes import einsum_of
 from attn_rewrite.graph.nodes import (
     Size,
     arguments,
@@ -15,10 +16,7 @@ from attn_rewrite.graph.nodes import (
     name,
     shape,
 )
-
-PRODUCTS = frozenset({"matmul", "linalg_matmul", "bmm", "mm", "baddbmm", "einsum"})
-Labels = tuple[Hashable, ...]  # letters, and numbers for broadcast dimensions
-_EQUATIONS = {"linear": "...ik,jk->...ij", "cdist": "...ik,...jk->...ij", "outer": "i,j->ij"}
+from attn_rewrite.shapes.products import OF_MATRICES, Labels
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,12 @@ class Contraction:
 
 
 def is_product(node: Node) -> bool:
-    return name(node) in PRODUCTS or _multiplied_and_summed(node) is not None
+    return name(node) in OF_MATRICES or _multiplied_and_summed(node) is not None
 
 
 def contraction(node: Node) -> Contraction | None:
     """The product of two that `node` computes. For baddbmm, that is before alpha and the bias."""
-    if name(node) not in PRODUCTS:
+    if name(node) not in OF_MATRICES:
         return _multiplied_and_summed(node)
     factors, labels = einsum_of(node) or ([], ())
     if len(factors) != 2 or (name(node) != "einsum" and min(len(x) for _, x in factors) < 2):
@@ -61,31 +59,6 @@ def contraction(node: Node) -> Contraction | None:
         return None
     broadcasts = any((left.sizes[s] == 1) != (right.sizes[s] == 1) for s in product.summed)
     return None if broadcasts else product
-
-
-def einsum_of(node: Node) -> tuple[list[tuple[Node, Labels]], Labels] | None:
-    """The labels of each factor and of the result. Distances line up as a product does."""
-    op = name(node)
-    if op not in PRODUCTS and op not in _EQUATIONS and op not in ("addmm", "mv"):
-        return None
-    args = arguments(node)
-    if op == "einsum":
-        equation, operands = args["equation"].replace(" ", ""), args["tensors"]
-    else:
-        operands = list(args.values())[op in ("baddbmm", "addmm") :][:2]
-        rows, columns = ("ij"[n] * (len(shape(x)) > 1) for n, x in enumerate(operands))
-        plain = f"...{rows}k,...k{columns}->...{rows}{columns}"
-        equation = _EQUATIONS.get(op, plain) if (rows and columns) or op == "outer" else plain
-    inputs, arrow, output = equation.partition("->")
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    terms = zip(inputs.split(","), operands, strict=True)
-    return [(x, _labels(term, x)) for term, x in terms], _labels(output, node)
-
-
-def _labels(term: str, node: Node) -> Labels:
-    before, _, after = term.partition("...")
-    return (*before, *range(len(before) + len(after) - len(shape(node)), 0), *after)
 
 
 def _multiplied_and_summed(node: Node) -> Contraction | None:

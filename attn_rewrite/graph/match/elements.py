@@ -8,28 +8,18 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from attn_rewrite.graph import nodes
+from attn_rewrite.graph import nodes, pointwise
 from attn_rewrite.graph.index import Index
-from attn_rewrite.graph.match import pointwise
 from attn_rewrite.graph.match.lookups import LOOKUPS
 from attn_rewrite.graph.match.lowerer import Lowerer
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, is_tensor, name, shape, value
 from attn_rewrite.graph.splice import attached, free_symbols
+from attn_rewrite.graph.views import CONVERSIONS, FILLS
 from attn_rewrite.internals import symbolics
 from attn_rewrite.kernels.schedule.dropout import scale_on, threshold_on
 from attn_rewrite.spec.algebra import SMALL, call, cast, const
 from attn_rewrite.spec.dropout import dropout, thresholded
 from attn_rewrite.spec.expr import Expr, widened
-
-CONVERSIONS = frozenset({"to", "to_copy", "type_as", "lift_fresh_copy", "lift_fresh", "detach"})
-FILLS = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), 0),
-    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
-    **dict.fromkeys(("full", "full_like", "new_full"), "fill_value"),
-    "fill": "value",
-    "scalar_tensor": "s",
-    "copy": "src",
-}
 
 
 def element(lower: Lowerer, node: Node, index: Index) -> Expr:

@@ -10,6 +10,7 @@ from torch.fx import Node
 from attn_rewrite.graph import nodes, views
 from attn_rewrite.graph.index import FEATURE, Digit, Digits, Index, Positions, axes
 from attn_rewrite.graph.match.contraction import Factor
+from attn_rewrite.graph.match.moves import through
 from attn_rewrite.graph.nodes import OpaqueError, Size, name, plain, quotient, same
 from attn_rewrite.graph.site import Arrangement
 from attn_rewrite.spec.expr import KEY, QUERY, Expr
@@ -71,7 +72,7 @@ class Frame:
                 if widens(node):
                     behind = node.all_input_nodes[0]
                 else:
-                    behind, index = views.through(node, index, Positions())
+                    behind, index = through(node, index, Positions())
             except OpaqueError:
                 break
             if not all(self.holds(digit) for digits in index for digit in digits):

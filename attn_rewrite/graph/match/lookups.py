@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from attn_rewrite.graph.index import Digit, Digits, Index, whole
+from attn_rewrite.graph.axes import rule_of
+from attn_rewrite.graph.index import Digit, Digits, Index, along, whole
 from attn_rewrite.graph.match.lowerer import Lowerer
 from attn_rewrite.graph.nodes import OpaqueError, Size, dtype, name, same, shape
 from attn_rewrite.spec.algebra import call
@@ -39,15 +40,13 @@ def _embedding(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -
 
 
 def _index(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -> Expr:
-    sizes = shape(args["self"])
+    if (rule := rule_of(node)) is None:
+        raise OpaqueError("selects by a mask")
+    at, sizes = list(along(rule.labels[0], index)), shape(args["self"])
     given = {dim: x for dim, x in enumerate(args["indices"]) if x is not None}
-    kept = [dim for dim in range(len(sizes)) if dim not in given]
-    start = min(given) if max(given) - min(given) < len(given) else 0  # scattered ones go in front
-    stop = start + len(index) - len(kept)
-    at = dict(zip(kept, index[:start] + index[stop:], strict=False))
-    for dim, x in given.items():
-        at[dim] = _position(lower, x, index[start:stop], sizes[dim], wraps=True)
-    return lower.load(args["self"], tuple(at[dim] for dim in range(len(sizes))))
+    for (dim, x), labels in zip(given.items(), rule.labels[1:], strict=True):
+        at[dim] = _position(lower, x, along(labels, index), sizes[dim], wraps=True)
+    return lower.load(args["self"], tuple(at))
 
 
 def _along_a_dimension(lower: Lowerer, node: Node, index: Index, args: dict[str, Any]) -> Expr:

@@ -18,9 +18,10 @@ from attn_rewrite.graph.match import elements
 from attn_rewrite.graph.match.contraction import contraction, is_product
 from attn_rewrite.graph.match.frame import Frame, index_of, widens
 from attn_rewrite.graph.match.lowerer import Lowerer
+from attn_rewrite.graph.match.moves import through
 from attn_rewrite.graph.match.softmax import Softmax, softmax
 from attn_rewrite.graph.nodes import OpaqueError, arguments, dtype, name, shape
-from attn_rewrite.graph.site import Arrangement, RefusedError, Shape
+from attn_rewrite.graph.site import Arrangement, NoKernelError, RefusedError, Shape
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.algebra import call, cast
 from attn_rewrite.spec.expr import KEY, KEY_AXIS, QUERY, QUERY_AXIS, Expr, widened
@@ -142,7 +143,7 @@ class Lowering(Lowerer):
         elif is_product(node):
             result = self._product(node, index)
         elif op in views.VIEWS or op in views.PARTS:
-            result = self(*views.through(node, index, self.positions))
+            result = self(*through(node, index, self.positions))
         else:
             result = elements.element(self, node, index)
         if self._stops_gradient(node):
@@ -167,15 +168,15 @@ class Lowering(Lowerer):
         if axes([index[found.dim]]) != {KEY_AXIS}:
             axis = "query" if QUERY_AXIS in axes([index[found.dim]]) else "batch"
             reason = f"softmax runs over the {axis} axis, so a query's weights do not sum to 1"
-            raise RefusedError("wrong-axis", reason)
+            raise NoKernelError(reason)
         scores, sink = found.scores, None
         if not all(map(self.frame.holds, index[found.dim])):
             scores, sink = self._sink(found, index)
             index = (*index[: found.dim], whole(KEY, self.frame.keys), *index[found.dim + 1 :])
         if KEY_AXIS in axes(index[: found.dim] + index[found.dim + 1 :]):
-            raise RefusedError("wrong-axis", "softmax runs over only part of the keys")
+            raise NoKernelError("softmax runs over only part of the keys")
         if not nodes.same(math.prod(digit.size for digit in index[found.dim]), self.frame.keys):
-            raise RefusedError("wrong-axis", "the weights are repeated along the keys")
+            raise NoKernelError("the weights are repeated along the keys")
 
         score, product = self._scores(scores, index)
         if dtype(node).itemsize < dtype(scores).itemsize:
@@ -183,7 +184,7 @@ class Lowering(Lowerer):
         score = cast(score, widened(torch.promote_types(dtype(node), product.q.dtype)))
         if found.unshifted:
             if dtype(scores) == torch.float16:
-                raise RefusedError("not-pointwise", "exp without a maximum overflows in float16")
+                raise NoKernelError("exp without a maximum overflows in float16")
             high, low = EXP_RANGE[widened(dtype(scores))]
             score = call("where", call("lt", score, low), -math.inf, score)
             score = call("where", call("lt", high, score), math.inf, score)
@@ -277,7 +278,7 @@ class Lowering(Lowerer):
                     self.stack[-1].inside.append(found.scores)
                     row = (*index[: found.dim], (), *index[found.dim + 1 :])
                     return scores, self.arrange(sink, row, QUERY, 1, dtype(found.scores))
-        raise RefusedError("not-pointwise", "only some of the softmax's columns reach the values")
+        raise NoKernelError("only some of the softmax's columns reach the values")
 
 
 def steps_under(root: Step) -> list[Step]:
@@ -299,9 +300,7 @@ def blocked(root: Step, what: str) -> RefusedError:
     if step.node.op == "placeholder":
         return RefusedError("graph-break", f"the {what} arrive from before a graph break")
     why = step.blocked or "does not vary with both query and key"
-    return RefusedError(
-        "not-pointwise", f"the {what} pass through {nodes.described(step.node)}, which {why}"
-    )
+    return NoKernelError(f"the {what} pass through {nodes.described(step.node)}, which {why}")
 
 
 def _widened_from(node: Node) -> torch.dtype | None:

@@ -22,8 +22,9 @@ from attn_rewrite.graph.match.lower import (
 from attn_rewrite.graph.match.softmax import softmax
 from attn_rewrite.graph.match.suspects import refusal_if_attention, scoring_products
 from attn_rewrite.graph.nodes import OpaqueError, dtype, example_shape, name, reach
-from attn_rewrite.graph.site import RefusedError, Site, SoftmaxTerm
+from attn_rewrite.graph.site import NoKernelError, RefusedError, Site, SoftmaxTerm
 from attn_rewrite.internals import symbolics
+from attn_rewrite.shapes.pairwise import holds_every_pair
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.algebra import const, substitute, transform
 from attn_rewrite.spec.attention import Attention
@@ -88,7 +89,7 @@ def _site(output: Node, weights: set[Node], effects: Effects, from_indices: set[
     product = contraction(output)
     if product is None or name(output) == "baddbmm":
         reason = f"the weights go into {nodes.described(output)}, which is not a plain product"
-        raise RefusedError("not-pointwise", reason)
+        raise NoKernelError(reason)
     if output in effects.differentiated_twice:
         reason = "the graph differentiates its gradient, and the kernels have no second derivative"
         raise RefusedError("second-derivative", reason)
@@ -101,7 +102,7 @@ def _site(output: Node, weights: set[Node], effects: Effects, from_indices: set[
         except RefusedError as error:
             errors.append(error)
         except OpaqueError as why:
-            errors.append(RefusedError("not-pointwise", f"the product with the values {why}"))
+            errors.append(NoKernelError(f"the product with the values {why}"))
     raise errors[0]
 
 
@@ -140,7 +141,7 @@ def _site_along(
         nodes.plain(math.prod(key_sizes)),
     )
     if frame.keys == 1 or 0 in sizes.values():
-        raise RefusedError("wrong-axis", "the product does not sum over the softmax's axis")
+        raise NoKernelError("the product does not sum over the softmax's axis")
     lower = Lowering(frame, output, effects, from_indices)
     digits: dict[Hashable, Digits] = dict.fromkeys(product.labels, ())
     digits |= {
@@ -160,7 +161,7 @@ def _site_along(
         shares = [linear_part(weights, leaf) for leaf in leaves]
     except NotLinearError:
         reason = "after softmax the weights are shifted, bent or detached, not just rescaled"
-        raise lower.refusals[-1] if lower.refusals else RefusedError("not-linear", reason) from None
+        raise lower.refusals[-1] if lower.refusals else NoKernelError(reason) from None
     terms = [
         _term(lower, lower.terms[x.number], s) for x, s in zip(leaves, shares, strict=True) if s
     ]
@@ -201,7 +202,8 @@ def _pairwise(term: SoftmaxTerm, output: Node) -> Iterator[Node]:
                 for n, at in zip(map(example, shape), load.args, strict=True)
                 if KEY_AXIS in at.axes
             )
-            if 2 * along_keys > keys and 2 * math.prod(map(example, shape)) > queries * keys:
+            entries = math.prod(map(example, shape))
+            if 2 * along_keys > keys and holds_every_pair(entries, queries, keys):
                 yield node
 
 

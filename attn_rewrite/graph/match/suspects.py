@@ -1,14 +1,13 @@
 """Telling an unmatched softmax that is attention from a classifier's or a router's."""
 
-import math
-
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.match.contraction import is_product
 from attn_rewrite.graph.match.lower import TRANSPARENT
 from attn_rewrite.graph.nodes import example_shape, is_tensor, name, reach
-from attn_rewrite.graph.site import RefusedError
+from attn_rewrite.graph.site import NoKernelError, RefusedError
+from attn_rewrite.shapes.pairwise import is_about_as_large
 
 
 def scoring_products(softmax: Node) -> list[Node]:
@@ -27,7 +26,7 @@ def refusal_if_attention(node: Node, error: RefusedError | None) -> RefusedError
     if scored and summed:
         obstacle = next(x for x in ahead[1:] if name(x) not in TRANSPARENT)
         reason = f"the weights pass through {nodes.described(obstacle)}, which is not pointwise"
-        return RefusedError("not-pointwise", reason)
+        return NoKernelError(reason)
     untouched = reach([node], lambda x: x.users if x is node or name(x) in TRANSPARENT else ())
     if scored and len(batch) > 1 and any(x.op == "output" for x in untouched):
         return RefusedError("graph-break", "the weights leave the graph before meeting the values")
@@ -35,7 +34,7 @@ def refusal_if_attention(node: Node, error: RefusedError | None) -> RefusedError
 
 
 def _as_large(x: Node, softmax: Node) -> bool:
-    return not is_tensor(x) or 4 * math.prod(example_shape(x)) >= math.prod(example_shape(softmax))
+    return not is_tensor(x) or is_about_as_large(example_shape(x), example_shape(softmax))
 
 
 def _passes(x: Node, softmax: Node) -> bool:

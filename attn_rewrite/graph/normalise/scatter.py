@@ -17,6 +17,7 @@ from attn_rewrite.graph.effects import Effects, storages, written
 from attn_rewrite.graph.nodes import name
 from attn_rewrite.graph.splice import respelled, splice
 from attn_rewrite.internals import dispatch, operators, symbolics
+from attn_rewrite.shapes.products import OF_MATRICES
 
 MOST_WRITES = 8  # each costs a copy, if the tensor ends up stored after all
 _PARTS = ("slice", "narrow", "select")
@@ -64,10 +65,8 @@ def _may_hold_scores(base: Node) -> bool:
     own = not any(storages(base) & storages(x) for x in base.all_input_nodes)
     if not (own and dense and len(shape) >= 2 and nodes.dtype(base).is_floating_point):
         return False
-    products = any(
-        name(x) in ("matmul", "bmm", "baddbmm", "einsum") for x in nodes.reach([base], alike)
-    )
-    return products or shape[-1] == shape[-2]
+    follows_product = any(name(x) in OF_MATRICES for x in nodes.reach([base], alike))
+    return follows_product or shape[-1] == shape[-2]
 
 
 def _is_followed(node: Node) -> bool:

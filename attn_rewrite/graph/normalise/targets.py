@@ -5,15 +5,16 @@ import math
 import torch
 from torch.fx import GraphModule, Node
 
-from attn_rewrite.graph.nodes import LONG, RECORDED, example_sizes, reach
+from attn_rewrite.graph.nodes import RECORDED, example_sizes, reach
 from attn_rewrite.internals import operators
+from attn_rewrite.shapes import pairwise, products
 
 _LIBRARIES = frozenset(
     {"_operator", "math", "torch.functional", "torch.nn.functional", "torch._tensor"}
     | {"torch._C._nn", "torch._C._linalg", "torch._C._special", "einops.einops"}
 )
 _AUTOGRAD = frozenset({"requires_grad_", "retain_grad", "register_hook", "backward", "grad"})
-_PRODUCTS = ("matmul", "bmm", "baddbmm", "mm", "einsum", "cdist")
+_LAYERS = products.LAYERS | {"embedding", "conv1d", "conv2d"}
 _ATTENTION = ("softmax", "softmin", "logsumexp", "attention", "transformer_encoder")
 
 
@@ -64,11 +65,11 @@ def births(module: GraphModule) -> list[Node]:
             return RECORDED in node.meta or (result is None and _is_product(node))
         values = (x.meta.get("example_value") for x in node.all_input_nodes)
         operands = [x for x in values if isinstance(x, torch.Tensor)]
-        long = [n for n in result.shape if isinstance(n, torch.SymInt) or n >= LONG]
-        varies = sum(isinstance(n, torch.SymInt) for n in long) > 1
-        large = bool(operands) and entries(result) >= 2 * max(map(entries, operands))
-        layer = target_name(node) in ("linear", "addmm", "embedding", "conv1d", "conv2d")
-        return len(long) > 1 and (large or varies) and result.is_floating_point() and not layer
+        if target_name(node) in _LAYERS or not (operands and result.is_floating_point()):
+            return False
+        both_vary = sum(isinstance(n, torch.SymInt) for n in result.shape) > 1
+        has_grown = pairwise.has_grown(entries(result), map(entries, operands))
+        return both_vary or (has_grown and pairwise.has_two_long_axes(result.shape))
 
     return [node for node in _nodes(module) if target_name(node) and grows(node)]
 
@@ -99,7 +100,7 @@ def likely_attention(module: GraphModule) -> list[Node]:
 
 
 def _is_product(node: Node) -> bool:
-    return target_name(node).split(".")[0] in _PRODUCTS
+    return target_name(node).split(".")[0] in products.OF_ACTIVATIONS
 
 
 def _example(node: Node) -> object:

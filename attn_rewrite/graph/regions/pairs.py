@@ -11,14 +11,15 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
+from attn_rewrite.graph.axes import Rule, einsum_of, fake_of, rule_of, shape_of, tensors_in
 from attn_rewrite.graph.effects import Effects
-from attn_rewrite.graph.match.contraction import einsum_of
 from attn_rewrite.graph.match.softmax import softmax
-from attn_rewrite.graph.nodes import LONG, name, reach
-from attn_rewrite.graph.regions.rules import Rule, fake_of, rule_of, shape_of, tensors_in
+from attn_rewrite.graph.nodes import name, reach
 from attn_rewrite.graph.splice import free_symbols
+from attn_rewrite.shapes import products
+from attn_rewrite.shapes.pairwise import IN_A_GRAPH, Kind, Pairing
 
-_OVER_FEATURES = ("linear", "addmm", "layer_norm", "rms_norm", "embedding")
+_OVER_FEATURES = products.LAYERS | {"layer_norm", "rms_norm", "embedding"}
 Digits = tuple[float, float]  # the place values, within a dimension, that the axes lie between
 
 
@@ -213,22 +214,38 @@ def _born(node: Node) -> Span | None:
     return _spanning(sizes, [[keys], *_longest(sizes, alike or others[len(others) > 1 :], 1)])
 
 
+def pairing_of(node: Node) -> Pairing | None:
+    """The two axes that meet in `node`, on the example inputs. None if it brings none together."""
+    if not (sides := _sides(node)):
+        return None
+    sizes, product = _sizes(node), einsum_of(node)
+    rows, columns = (math.prod(sizes[d] for d in side) for side in sides)
+    pairing = Pairing(Kind.BROADCAST, rows, columns, _entries(node))
+    if product is None:
+        a, b = (len(_sizes(x)) for x in tensors_in([node.args, node.kwargs]))
+        features = math.prod(sizes[max(map(max, sides)) + 1 :])
+        return pairing._replace(ranks=(a, b), features=features)
+    ((left, labels), (right, others)), result = product
+    own = zip(labels, _sizes(left), strict=True)
+    summed = math.prod(size for x, size in own if x in others and x not in result)
+    ranks = len(_sizes(left)), len(_sizes(right))
+    return pairing._replace(kind=Kind.PRODUCT, summed=summed, ranks=ranks)
+
+
 def _is_birth(node: Node, effects: Effects) -> bool:
     """Whether two long runs of activations meet in `node`. Logits have weights on one side."""
-    operands = [x for x in node.all_input_nodes if nodes.is_tensor(x)]
-    if not nodes.is_tensor(node) or not nodes.dtype(node).is_floating_point or not operands:
+    if not nodes.is_tensor(node) or not nodes.dtype(node).is_floating_point:
         return False
-    meeting = operands[-2:] if name(node) == "baddbmm" else operands  # its bias may be anything
-    if name(node) in _OVER_FEATURES or not effects.activations.issuperset(meeting):
+    if name(node) in _OVER_FEATURES or (pairing := pairing_of(node)) is None:
         return False
-    if not (sides := _sides(node)):
+    product = einsum_of(node)  # whose bias may be anything
+    meeting = [x for x, _ in product[0]] if product else tensors_in(node.all_input_nodes)
+    if not effects.activations.issuperset(meeting):
         return False
-    sizes, shape = _sizes(node), shape_of(node)
-    rows, columns = (math.prod(sizes[d] for d in side) for side in sides)
-    if nodes.RECORDED in node.meta and all(free_symbols(shape[d] for d in side) for side in sides):
+    shape = shape_of(node)
+    both_vary = all(free_symbols(shape[d] for d in side) for side in _sides(node) or ())
+    if both_vary and nodes.RECORDED in node.meta:
         return True  # `fuse` has found these two lengths long
-    if rows != columns and min(len(shape_of(x)) for x in operands) <= 2:
+    if pairing.may_be_logits:
         return False  # a matrix of weights that was passed as an argument
-    if all(free_symbols(shape[d] for d in side) for side in sides) and rows == columns:
-        return True
-    return min(rows, columns) >= LONG and _entries(node) >= 2 * max(map(_entries, operands))
+    return IN_A_GRAPH.admit(pairing) or (both_vary and pairing.queries == pairing.keys)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,11 @@ import torch
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
+from attn_rewrite.graph.axes import Rule, einsum_of, fake_of, shape_of
 from attn_rewrite.graph.effects import Effects, storages
-from attn_rewrite.graph.match.contraction import einsum_of
 from attn_rewrite.graph.match.softmax import softmax
 from attn_rewrite.graph.nodes import name, reach
 from attn_rewrite.graph.regions.pairs import Pairs
-from attn_rewrite.graph.regions.rules import Rule, fake_of, shape_of
 from attn_rewrite.graph.site import RefusedError, Region
 from attn_rewrite.graph.splice import attached
 from attn_rewrite.internals import operators, symbolics, trees
@@ -131,8 +131,10 @@ class _Builder:
                 reason = "an input is changed in place between the two products"
                 raise RefusedError("input-overwritten", reason)
         numbers = {node: n for n, node in enumerate([*inputs, *rules])}
-        steps = [Step("input", _tagged(shape_of(x), sizes), _dtype(x)) for x in inputs]
-        steps += [make(operands=[numbers[x] for x in own]) for make, own in described.values()]
+        steps = [Step("input", _tagged(shape_of(x), sizes), dtype_name(_dtype(x))) for x in inputs]
+        steps += [
+            replace(step, operands=[numbers[x] for x in own]) for step, own in described.values()
+        ]
         chain = [x for x in members if x in self.pairs.scores and x is not self.output]
         anchors = [x for x in members if softmax(x)] or chain or [self.output]
         self._members = [*inputs, *rules]
@@ -172,7 +174,7 @@ class _Builder:
         reason = f"the scores pass through {nodes.described(node)}, which cannot run on a few rows"
         return RefusedError("not-row-wise", reason)
 
-    def _step(self, node: Node, rule: Rule, sizes: list[nodes.Size]) -> tuple[Any, list[Node]]:
+    def _step(self, node: Node, rule: Rule, sizes: list[nodes.Size]) -> tuple[Step, list[Node]]:
         """A step that lacks only the numbers of its operands, and those."""
         operands, labels = rule.operands, [list(own) for own in rule.labels]
         places = iter(range(len(operands)))
@@ -203,17 +205,10 @@ class _Builder:
         autocast = dict(modes.autocast).get(device.type)
         is_view = any(storages(node) & storages(x) for x in node.all_input_nodes)
         is_view = (is_view and not nodes.changes_in_place(node)) or not rule.operands
-        return partial(
-            Step,
-            rule.kind,
-            _tagged(shape_of(node), sizes),
-            _dtype(node),
-            str(rule.op).removeprefix("aten.") if rule.op else "",
-            args,
+        step = rule.step(_tagged(shape_of(node), sizes), _dtype(node), args)
+        return replace(
+            step,
             labels=labels,
-            whole=list(rule.whole),
-            combine=rule.combine,
-            item=rule.item,
             allocates=not is_view and (rule.kind != "reshape" or name(node) != "clone"),
             grad=modes.grad and name(node) != "detach",
             autocast=dtype_name(autocast) if autocast else None,
@@ -227,8 +222,8 @@ def _strides(output: Node, exactly: bool) -> list[nodes.Size]:
     return nodes.dense_strides(output)
 
 
-def _dtype(node: Node) -> str:
-    return dtype_name(getattr(fake_of(node), "dtype", torch.float32))
+def _dtype(node: Node) -> torch.dtype:
+    return getattr(fake_of(node), "dtype", torch.float32)
 
 
 def _tagged(shape: Sequence[nodes.Size], sizes: list[nodes.Size]) -> list[Any]:

@@ -34,6 +34,19 @@ def sizes(box: Box) -> list[int]:
     return [len(run) for run in box]
 
 
+def cut(x: Any, box: Box, held: Box | None = None) -> Any:
+    """The part `box` of `x`, which is the part `held` of a tensor, by default all of it."""
+    if held is None:
+        return x[tuple(slice(run.start, run.stop) for run in box)]
+    if box == held:
+        return x
+    if not isinstance(x, Tensor):
+        return [cut(part, box, held) for part in x]
+    for dim, (run, own) in enumerate(zip(box, held, strict=True)):
+        x = x if run == own else x.narrow(dim, run.start - own.start, len(run))
+    return x
+
+
 def _aligned(step: Step, box: Box, shapes: Shapes) -> list[Box]:
     return [
         tuple(
@@ -47,7 +60,7 @@ def _aligned(step: Step, box: Box, shapes: Shapes) -> list[Box]:
 def _filled(x: Any, operands: Sequence[Any]) -> Any:
     if isinstance(x, Operand):
         return operands[x.n].item() if x.is_number else operands[x.n]
-    return [_filled(part, operands) for part in x] if isinstance(x, list) else x
+    return [_filled(part, operands) for part in x] if isinstance(x, list | tuple) else x
 
 
 @cache

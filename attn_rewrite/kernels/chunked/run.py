@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import ambient
-from attn_rewrite.kernels.chunked.narrowing import Box, sizes
+from attn_rewrite.kernels.chunked.narrowing import cut, sizes
 from attn_rewrite.kernels.chunked.plan import Block, Plan
 from attn_rewrite.kernels.chunked.program import device_of
 from attn_rewrite.spec.expr import widened
@@ -28,7 +28,7 @@ def forward(plan: Plan, inputs: Sequence[Tensor], out: Tensor) -> Tensor:
     for block in plan.blocks():
         part, _ = evaluate(plan, block, inputs)
         part = part.to(total.dtype) * _fraction(plan, block) if combine == "mean" else part
-        target = _cut(total, block.box[:rank])
+        target = cut(total, block.box[:rank])
         if any(run.start for run in block.box[rank:]):
             _COMBINE[str(combine)](target, part, out=target)
         else:
@@ -46,18 +46,18 @@ def backward(
     inputs = [ambient.saveable(x.detach()) for x in inputs]
     for block in plan.blocks():
         leaves = {
-            n: _cut(inputs[n], box).requires_grad_()
+            n: cut(inputs[n], box).requires_grad_()
             for n, box in block.inputs.items()
             if n in totals
         }
         with ambient.differentiating():
             part, reduced = evaluate(plan, block, inputs, leaves)
         if part.requires_grad:
-            given = share(block, _cut(grad, block.box[: grad.dim()]), part.detach(), reduced)
+            given = share(block, cut(grad, block.box[: grad.dim()]), part.detach(), reduced)
             found = torch.autograd.grad(part, [*leaves.values()], given, allow_unused=True)
             for n, x in zip(leaves, found, strict=True):
                 if x is not None:
-                    _cut(totals[n], block.inputs[n]).add_(x)
+                    cut(totals[n], block.inputs[n]).add_(x)
         del part, reduced  # before the next block's are made
     return [totals[n].to(inputs[n].dtype) for n in wanted]
 
@@ -67,13 +67,13 @@ def evaluate(
 ) -> tuple[Tensor, Any]:
     """A block's part of the result, and the last step's first operand."""
     device = device_of(inputs)
-    values = {n: _cut(inputs[n], box) for n, box in block.inputs.items()} | dict(leaves or {})
+    values = {n: cut(inputs[n], box) for n, box in block.inputs.items()} | dict(leaves or {})
     boxes = block.inputs | {n: part.box for n, part in block.steps.items()}
     last_reader = {m: n for n in block.steps for m in plan.steps[n].operands}
     for n, part in block.steps.items():
         step = plan.steps[n]
         operands = [
-            None if need is None else _cut(values[m], need, boxes[m])
+            None if need is None else cut(values[m], need, boxes[m])
             for m, need in zip(step.operands, part.needs, strict=True)
         ]
         with _autocast(device, step.autocast):
@@ -82,20 +82,7 @@ def evaluate(
             if last_reader[m] == n:
                 values.pop(m, None)
     rank = len(step.shape)
-    return _cut(values[n], block.box[:rank], boxes[n][:rank]), operands[0]
-
-
-def _cut(x: Any, box: Box, held: Box | None = None) -> Any:
-    """The part `box` of `x`, which is the part `held` of a tensor, by default all of it."""
-    if held is None:
-        return x[tuple(slice(run.start, run.stop) for run in box)]
-    if box == held:
-        return x
-    if not isinstance(x, Tensor):
-        return [_cut(part, box, held) for part in x]
-    for dim, (run, own) in enumerate(zip(box, held, strict=True)):
-        x = x if run == own else x.narrow(dim, run.start - own.start, len(run))
-    return x
+    return cut(values[n], block.box[:rank], boxes[n][:rank]), operands[0]
 
 
 def _detached(x: Any) -> Any:
@@ -126,20 +113,20 @@ def _sharing(plan: Plan, inputs: Sequence[Tensor], grad: Tensor) -> Callable[...
     ties = grad.new_zeros(grad.shape, dtype=torch.int64)
 
     def hits(block: Block, reduced: Tensor) -> Tensor:
-        found = _cut(best, block.box[:rank])
+        found = cut(best, block.box[:rank])
         kept = [d is not None and d < rank for d in last.labels[0]]
         shape = [size if keep else 1 for size, keep in zip(reduced.shape, kept, strict=True)]
         return (reduced == found.reshape(shape)).sum_to_size(shape).reshape(found.shape)
 
     def first(block: Block, given: Tensor, part: Tensor, _: Tensor) -> Tensor:
-        seen, wins = _cut(ties, block.box[:rank]), part == _cut(best, block.box[:rank])
+        seen, wins = cut(ties, block.box[:rank]), part == cut(best, block.box[:rank])
         return given * (wins & (seen.add_(wins) == 1))
 
     def shared(block: Block, given: Tensor, _: Tensor, reduced: Tensor) -> Tensor:
-        return given * (hits(block, reduced) / _cut(ties, block.box[:rank]))
+        return given * (hits(block, reduced) / cut(ties, block.box[:rank]))
 
     if str(last.combine).startswith("first"):
         return first
     for block in plan.blocks():
-        _cut(ties, block.box[:rank]).add_(hits(block, evaluate(plan, block, inputs)[1]))
+        cut(ties, block.box[:rank]).add_(hits(block, evaluate(plan, block, inputs)[1]))
     return shared

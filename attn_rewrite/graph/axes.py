@@ -1,4 +1,9 @@
-"""How the dimensions of an op's operands line up with those of its result."""
+"""The table of axis rules: how the dimensions of an op's operands line up with its result's.
+
+For `scores.softmax(-1)` on [b, i, j], the operand's labels are (0, 1, 2) and `whole` is (2,). So a
+few rows of the result need only those rows of the scores, each in full. Regions, verification and
+the matcher all read this table, and `kernels.chunked.narrowing` runs each kind of rule.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -9,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from attn_rewrite.graph import nodes, views
-from attn_rewrite.graph.match import elements, pointwise
-from attn_rewrite.graph.match.contraction import einsum_of
+from attn_rewrite.graph import nodes, pointwise, views
 from attn_rewrite.graph.nodes import Size, name
 from attn_rewrite.internals import operators, trees
-from attn_rewrite.kernels.chunked.program import Labels
+from attn_rewrite.kernels.chunked.program import Labels, Step
+from attn_rewrite.shapes import products
+from attn_rewrite.spec.expr import dtype_name
 
 Args = dict[str, Any]
 
@@ -34,6 +39,23 @@ class Rule:
     @property
     def operands(self) -> list[Node]:
         return tensors_in(self.args)
+
+    def step(self, shape: Sequence[Any], dtype: torch.dtype, args: Args) -> Step:
+        """The step that follows this rule. `args` are the rule's, with no node left in them."""
+        op = str(self.op).removeprefix("aten.") if self.op else ""
+        labels, whole = [list(own) for own in self.labels], list(self.whole)
+        return Step(
+            self.kind,
+            shape,
+            dtype_name(dtype),
+            op,
+            args,
+            (),
+            labels,
+            whole,
+            self.combine,
+            self.item,
+        )
 
 
 def tensors_in(args: Any) -> list[Node]:
@@ -68,6 +90,21 @@ def rule_of(node: Node) -> Rule | None:
         return None
     labels = [_broadcast(x, node) for x in tensors_in(args)]
     return Rule("map", args, labels, op=target)
+
+
+def einsum_of(node: Node) -> tuple[list[tuple[Node, products.Labels]], products.Labels] | None:
+    """The labels of each factor and of the result, if `node` is a product."""
+    op = name(node)
+    if op not in products.PRODUCTS:
+        return None
+    args = nodes.arguments(node)
+    if op == "einsum":
+        equation, factors = args["equation"], args["tensors"]
+    else:
+        factors = list(args.values())[products.PRODUCTS[op].first_factor :][:2]
+        equation = products.equation_of(op, *(len(shape_of(x)) for x in factors))
+    labels, result = products.parse_einsum(equation, tuple(len(shape_of(x)) for x in factors))
+    return list(zip(factors, labels, strict=True)), result
 
 
 def _broadcast(x: Node, result: Node) -> Labels:
@@ -110,7 +147,7 @@ def _permutation(node: Node, args: Args) -> Rule | None:
 
 def _repeated(node: Node, args: Args) -> Rule:
     """A conversion, an expansion or a fill."""
-    fill = elements.FILLS.get(name(node), "self" if "empty" not in name(node) else 0)
+    fill = views.FILLS.get(name(node), "self" if "empty" not in name(node) else 0)
     value = args[fill] if isinstance(fill, str) else fill
     return Rule("broadcast", {"value": value}, [_broadcast(x, node) for x in tensors_in(value)])
 
@@ -160,11 +197,10 @@ def _product(node: Node, args: Args) -> Rule | None:
         ]
         for factor, own in factors
     ]
-    bias = [
-        x for key in ("self", "bias") if name(node) in _BIASED for x in tensors_in(args.get(key))
-    ]
+    product = products.PRODUCTS[name(node)]
+    bias = tensors_in(args[product.bias]) if product.bias else []
     for x in bias:
-        labels.insert(len(labels) * (name(node) == "linear"), _broadcast(x, node))
+        labels.insert(0 if product.first_factor else len(labels), _broadcast(x, node))
     return Rule("map", args, labels, combine=None if bias or name(node) == "cdist" else "sum")
 
 
@@ -182,8 +218,12 @@ def _normalisation(node: Node, args: Args) -> Rule:
 
 
 def _repeat(node: Node, args: Args) -> Rule:
+    """Repeating a dimension of size 1 is a broadcast. Any other must be read whole."""
+    labels = _broadcast(args["self"], node)
     whole = [d for d, count in enumerate(args["repeats"]) if count != 1]
-    return Rule("map", args, [_broadcast(args["self"], node)], whole)
+    if set(whole).isdisjoint(labels):
+        return Rule("broadcast", {"value": args["self"]}, [labels])
+    return Rule("map", args, [labels], whole)
 
 
 def _stack(node: Node, args: Args) -> Rule:
@@ -268,13 +308,12 @@ def _each(names: str, rule: Callable[[Node, Args], Rule | None]) -> dict[str, An
 
 _COMBINES = {"sum": "sum", "nansum": "sum", "mean": "mean", "any": "max", "all": "min"}
 _COMBINES |= {"amax": "max", "max": "max", "amin": "min", "min": "min", "count_nonzero": "sum"}
-_BIASED = ("baddbmm", "addmm", "linear")
 _POINTWISE = pointwise.RULES.keys() | {"detach", "nan_to_num", "elu", "selu", "celu", "relu6"}
 _POINTWISE |= {"mish", "hardsigmoid", "hardswish", "threshold", "isfinite", "special_entr"}
 _BY_NAME: dict[str, Callable[[Node, Args], Rule | None]] = {
     **dict.fromkeys(views.RESHAPES, _reshape),
     **dict.fromkeys(views.PERMUTATIONS, _permutation),
-    **dict.fromkeys([*views.EXPANDS, *elements.FILLS], _repeated),
+    **dict.fromkeys([*views.EXPANDS, *views.FILLS], _repeated),
     **_each("to to_copy type_as empty empty_like new_empty", _repeated),
     **_each("softmax special_softmax safe_softmax log_softmax special_log_softmax", _along),
     **_each("cumsum cumprod cummax cummin logcumsumexp flip roll sort argsort topk", _along),
@@ -283,7 +322,7 @@ _BY_NAME: dict[str, Callable[[Node, Args], Rule | None]] = {
     **dict.fromkeys(_COMBINES, _reduction),
     **_each("logsumexp prod var std norm linalg_vector_norm linalg_norm unbind", _reduction),
     **_each("argmax argmin kthvalue median", _reduction),
-    **_each("matmul linalg_matmul bmm mm mv outer einsum baddbmm addmm linear cdist", _product),
+    **dict.fromkeys(products.PRODUCTS, _product),
     **_each("conv1d conv2d", _pointwise_convolution),
     **_each("layer_norm rms_norm", _normalisation),
     **_each("tril triu", lambda node, args: Rule("triangle", args, [range(len(shape_of(node)))])),
