@@ -18,7 +18,7 @@ from attn_rewrite.graph.replace.rebuild import replace
 from attn_rewrite.graph.seeding import seed_dropouts
 from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced
 from attn_rewrite.graph.splice import fake_symbols
-from attn_rewrite.internals import ambient, dispatch, dynamo, operators
+from attn_rewrite.internals import ambient, dispatch, dynamo
 from attn_rewrite.kernels.registry import KernelUnavailableError, choose
 from attn_rewrite.options import Options, is_named
 from attn_rewrite.report import describe
@@ -57,9 +57,6 @@ class Rewriting:
             return
         softmaxes = targets.softmaxes(module)
         if not (softmaxes or targets.births(module) or targets.may_drop_weights(module)):
-            return
-        if any(map(operators.is_function_transform, module.graph.nodes)):
-            self._decline(softmaxes, "inside-transform", "it runs under a torch.func transform")
             return
         try:
             with ambient.unobserved():
@@ -137,7 +134,8 @@ class Rewriting:
             reports += [(x.output, self._admit(x, found)) for x in found.sites if not x.deferred]
         self.report.sites += [report for _, report in sorted(reports, key=lambda x: x[0])]
         nested = [node for node in targets.softmaxes(self.traced) if node.graph is not graph]
-        self._decline(nested, "inside-transform", "it is inside a custom function or a branch")
+        reason = "it is inside a torch.func transform, a custom function or a branch"
+        self._decline(nested, "inside-transform", reason)
 
     def _is_excluded(self, node: Node) -> bool:
         return is_named(nodes.module_path(node), self.options.exclude)

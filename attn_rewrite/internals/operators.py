@@ -95,9 +95,27 @@ def is_collective(op: Any) -> bool:
     return "c10d" in op.namespace or op.namespace == "_dtensor"
 
 
-def is_function_transform(node: Node) -> bool:
-    """Whether `node` enters torch.func's grad, vmap or jvp."""
-    return getattr(node.target, "__name__", "").endswith("_increment_nesting")
+def nesting_change(node: Node) -> int:
+    """1 if `node` enters torch.func's grad, vmap or jvp, -1 if it leaves one, and otherwise 0."""
+    name = getattr(node.target, "__name__", "")
+    return name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+
+
+def is_vmap_call(node: Node) -> bool:
+    """Whether `node` is one of the calls that `vmap` makes around its function."""
+    name = getattr(node.target, "__name__", "")
+    others = ("lazy_load_decompositions", "_add_batch_dim", "_remove_batch_dim")
+    return name.startswith("_vmap_") or name in others
+
+
+def is_pullback(node: Node) -> bool:
+    """Whether `node` is torch.func's backward pass. That of `vjp` runs after its transform ends."""
+    return getattr(node.target, "__name__", "") == "_autograd_grad"
+
+
+def is_wrapper(x: object) -> bool:
+    """Whether `x` is a tensor that one of torch.func's transforms has wrapped."""
+    return isinstance(x, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
 def checkpoint_op() -> Callable[..., Any]:

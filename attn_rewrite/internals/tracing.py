@@ -60,8 +60,25 @@ def codegen(graph: torch.fx.Graph) -> Any:
 def trace(function: Callable[..., Any], fakes: Sequence[Any], mode: FakeTensorMode) -> GraphModule:
     """The ATen calls that `function` makes, before autograd, autocast or any decomposition."""
     env = mode.shape_env
-    with mode, env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext():
-        return proxy_tensor.make_fx(lambda *args: function(*args), pre_dispatch=True)(*fakes)
+    unbacked = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
+    depth = torch._C._functorch.get_dynamic_layer_stack_depth()
+    try:
+        with mode, unbacked:
+            return proxy_tensor.make_fx(lambda *args: function(*args), pre_dispatch=True)(*fakes)
+    finally:  # an error inside a torch.func transform skips the node that leaves it
+        torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+
+
+def trace_below_transforms(function: Callable[..., Any], fakes: Sequence[Any]) -> GraphModule:
+    """The ATen calls that reach the kernels, where `vmap` has become broadcasting.
+
+    It is called during a `trace`, and leaves nothing in that.
+    """
+    with untraced(), torch.no_grad():
+        # Fresh tensors, because the tracer would merge two arguments that are one object.
+        fresh = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
+        # With no table, `detach` would be traced as an alias, which lets the gradient through.
+        return proxy_tensor.make_fx(lambda *args: function(*args), decomposition_table={})(*fresh)
 
 
 def tracer() -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from attn_rewrite.graph import subgraphs
 from attn_rewrite.graph.nodes import reach
 from attn_rewrite.graph.normalise.targets import is_tensor_code, target_name
 from attn_rewrite.internals import dispatch
@@ -18,27 +19,30 @@ MIN_WRITES = 4  # fewer are as cheap to run as to store
 
 def fold_written_constants(module: GraphModule) -> GraphModule:
     """`module`, or a copy with each such tensor replaced by its final value."""
-    constant: dict[Node, None] = {}
-    for node in module.graph.nodes:
-        computes = node.op in ("call_function", "call_method") and is_tensor_code(node)
-        if computes and all(arg in constant for arg in node.all_input_nodes):
-            constant[node] = None
-    if sum(map(_writes, constant)) < MIN_WRITES:
+    if sum(map(_writes, _constants(module))) < MIN_WRITES:
         return module
 
-    copies: dict[Node, Node] = {}
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, copies))
-    folded = GraphModule(module, graph)
-    order = {node: n for n, node in enumerate(graph.nodes)}
-    pending = {copies[node] for node in constant}
-    for start in [copies[node] for node in constant]:
+    folded = subgraphs.copied(module)
+    order = {node: n for n, node in enumerate(folded.graph.nodes)}
+    constants = _constants(folded)
+    pending = set(constants)
+    for start in constants:
         if start in pending:
             group = reach([start], lambda x: pending.intersection([*x.users, *x.all_input_nodes]))
             pending.difference_update(group)
             _fold(folded, sorted(group, key=order.__getitem__), order)
     folded.recompile()
     return folded
+
+
+def _constants(module: GraphModule) -> list[Node]:
+    """The calls that depend on no input."""
+    constant: dict[Node, None] = {}
+    for node in module.graph.nodes:
+        computes = node.op in ("call_function", "call_method") and is_tensor_code(node)
+        if computes and all(arg in constant for arg in node.all_input_nodes):
+            constant[node] = None
+    return list(constant)
 
 
 def _writes(node: Node) -> bool:

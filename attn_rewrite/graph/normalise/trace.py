@@ -11,9 +11,11 @@ from torch.fx.node import map_arg
 
 from attn_rewrite.graph.effects import FOREIGN, LEARNS, WRITES
 from attn_rewrite.graph.nodes import CHECKPOINT, MODES, OPAQUE, inherited
+from attn_rewrite.graph.normalise import transforms
+from attn_rewrite.graph.normalise.scopes import traced_scope
 from attn_rewrite.graph.normalise.targets import is_tensor_code
 from attn_rewrite.graph.normalise.watch import Watch
-from attn_rewrite.internals import dispatch, operators, tracing, trees
+from attn_rewrite.internals import dispatch, exports, operators, tracing, trees
 from attn_rewrite.internals.ambient import Modes
 
 
@@ -39,7 +41,7 @@ class _Tracing(Interpreter):
     """Calls that are more than tensor code pass into the trace as they are, marked opaque."""
 
     def __init__(self, module: GraphModule, region: Checkpoint | None = None) -> None:
-        super().__init__(module)
+        super().__init__(transforms.outline_transforms(module))
         self.region = region
         self.proxies: dict[Node, Proxy] = {}
 
@@ -51,12 +53,21 @@ class _Tracing(Interpreter):
             body, *inputs = args
             assert isinstance(body, GraphModule)
             return _Tracing(body, self.region or Checkpoint(body, kwargs)).run(*inputs)
+        if kind := exports.scope_kind(node.target):
+            at = next(n for n, x in enumerate(args) if isinstance(x, GraphModule))
+            with traced_scope(node, kind, args[:at]):
+                return _Tracing(args[at], self.region).run(*args[at + 1 :])
 
         meta = {MODES: Modes.current()} | inherited(node)
         meta |= {CHECKPOINT: self.region} if self.region else {}
         last = next(iter(reversed(tracing.tracer().graph.nodes)), None)
         leaves = trees.tree_leaves([args, kwargs, node.meta.get("example_value")])
-        if is_tensor_code(node) and not any(map(dispatch.is_subclass, leaves)):
+        is_plain = not any(
+            dispatch.is_subclass(x) or isinstance(x, transforms.Escaped) for x in leaves
+        )
+        if node.target is transforms.function_transform:
+            result = self._run_transform(node, args, is_plain)
+        elif is_tensor_code(node) and is_plain:
             result = super().run_node(node)
         else:
             result = self._run_opaque(node, [args, kwargs])
@@ -66,6 +77,13 @@ class _Tracing(Interpreter):
             new.meta.pop("nn_module_stack", None)
             new.meta |= meta
         return result
+
+    def _run_transform(self, node: Node, args: Any, is_plain: bool) -> Any:
+        body, *inputs = args
+        if is_plain and (lowered := transforms.without_vmap(body, inputs)) is not None:
+            return Interpreter(lowered).run(*inputs)
+        body.meta[MODES] = Modes.current()
+        return self._run_opaque(node, args)
 
     def _run_opaque(self, node: Node, arguments: Any) -> Any:
         tensors = [x for x in trees.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
@@ -87,7 +105,7 @@ class _Tracing(Interpreter):
         foreign = watch.foreign or operators.is_hook(node.target)
         proxy.node.meta |= {OPAQUE: True, WRITES: watch.written, FOREIGN: foreign}
         proxy.node.meta[LEARNS] = any(x.requires_grad for x in results)
-        tracing.bind(result, proxy)
+        tracing.bind(trees.tree_map_only(transforms.Escaped, lambda _: None, result), proxy)
         self.proxies[node] = proxy
         return result
 

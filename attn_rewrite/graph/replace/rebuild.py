@@ -9,9 +9,9 @@ from torch.fx import Graph, GraphModule, Node
 from attn_rewrite.deferred.results import defer
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import Effects
-from attn_rewrite.graph.replace.checkpoints import forget, restore_checkpoints
 from attn_rewrite.graph.replace.fusion import Fusion, Replacement, symbols_of
 from attn_rewrite.graph.replace.layout import wanted_order
+from attn_rewrite.graph.replace.nesting import restore_nesting
 from attn_rewrite.graph.replace.protect import Protection
 from attn_rewrite.graph.replace.sharing import share_block_maps
 from attn_rewrite.graph.site import Region
@@ -30,9 +30,7 @@ def replace(
     builder = _Builder(module, replacements, mode, owns_inputs)
     result = GraphModule(module, builder.build())
     share_block_maps(result.graph)
-    restore_checkpoints(result)
-    for node in result.graph.nodes:
-        forget(node)
+    restore_nesting(result)
     tracing.copy_sources(module, result)
     result.recompile()
     return result
