@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from attn_rewrite.entry import exported
+from attn_rewrite.entry import exported, module_calls
 from attn_rewrite.graph import nodes
 from attn_rewrite.internals import operators
 from attn_rewrite.options import Options
@@ -27,9 +28,10 @@ def rewrite(
     """
     parsed = Options.parse(options)
     if isinstance(graph, ExportedProgram):
-        module, inputs = graph.graph_module, exported.graph_inputs(graph, example_inputs)
+        module, inputs = module_calls.marked(graph), exported.graph_inputs(graph, example_inputs)
         fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
-        rewriting = Rewriting(module, fakes, parsed, defers=False)
+        with torch.inference_mode(False), torch.enable_grad():  # a program may train later
+            rewriting = Rewriting(module, fakes, parsed, defers=False)
     elif isinstance(graph, GraphModule):
         module, inputs = graph, list(example_inputs)
         rewriting = Rewriting(module, inputs, parsed)

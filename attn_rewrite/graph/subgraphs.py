@@ -26,10 +26,10 @@ def outline(
 ) -> tuple[Node, GraphModule]:
     """Replace consecutive nodes by `target(*settings, body, *inputs, **options)`.
 
-    Returns that call, and the body that now holds the nodes. Attributes are read outside it.
+    Returns that call, and the body that now holds the nodes.
     """
     graph, body, last = module.graph, Graph(), members[-1]
-    inside = dict.fromkeys(node for node in members if node.op != "get_attr")
+    inside = dict.fromkeys(members)
     read = (x for node in inside for x in node.all_input_nodes)
     inputs = list(dict.fromkeys(x for x in read if x not in inside))
     outputs = [node for node in inside if not inside.keys() >= node.users.keys()]
@@ -57,7 +57,10 @@ def outline(
 
 
 def inline(call: Node, body: GraphModule, inputs: Sequence[Any]) -> list[Node]:
-    """Undo `outline`: put `body`'s nodes in the place of `call`, and return them."""
+    """Undo `outline`: put `body`'s nodes in the place of `call`, and return them.
+
+    `body` must read no attribute.
+    """
     graph = call.graph
     copies = dict(zip(body.graph.find_nodes(op="placeholder"), inputs, strict=True))
     with graph.inserting_before(call):

@@ -52,9 +52,11 @@ def outline_transforms(module: GraphModule) -> GraphModule:
 
 
 def _transforms(graph: Graph) -> Iterator[list[Node]]:
-    """The nodes of each outermost transform."""
-    depth, members = 0, []
+    """The nodes of each outermost transform. The attributes that it reads stay outside."""
+    depth, members = 0, list[Node]()
     for node in graph.nodes:
+        if node.op == "get_attr":
+            continue
         depth += operators.nesting_change(node)
         if members or depth or operators.is_vmap_call(node) or operators.is_pullback(node):
             members.append(node)
