@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import attn_rewrite
 from attn_rewrite.spec import attention
-from tests.support import ages, largest_allocation
+from tests.support import ages, largest_allocation, qkv, run
 
 
 class Model(nn.Module):
@@ -91,6 +91,45 @@ def test_a_program_from_a_newer_release_says_so():
         node.update_arg(1, node.args[1].replace(f"[{attention.VERSION},", "[99,", 1))
     with pytest.raises(ValueError, match="newer release of attn_rewrite: upgrade"):
         program.module()(torch.randn(2, 9, 8))
+
+
+def weights(q, k):
+    return (q @ k.mT).softmax(-1)
+
+
+def shifted(q, k, v):
+    scores = nn.functional.pad(q @ k.mT, (1, 0)).flatten(-2)[..., : q.shape[2] * k.shape[2]]
+    return scores.unflatten(-1, (q.shape[2], k.shape[2])).softmax(-1) @ v
+
+
+ON_EMPTY_AXES = {
+    "fused": (lambda q, k, v: weights(q, k) @ v, "cpu"),
+    "by rows": (lambda q, k, v: weights(q, k).square() @ v, "chunked"),
+    "reshaped": (shifted, "chunked"),
+    "summed": (lambda q, k, v: weights(q, k).sum(-2), "chunked"),
+    "averaged": (lambda q, k, v: weights(q, k).square().mean((0, 2)), "chunked"),
+}
+
+
+@pytest.mark.parametrize("name", ON_EMPTY_AXES)
+def test_any_axis_may_be_empty(name):
+    function, kernel = ON_EMPTY_AXES[name]
+
+    class Function(nn.Module):
+        def forward(self, q, k, v):
+            return function(q, k, v)
+
+    def inputs(batch=2, heads=3, queries=200, keys=210):
+        return qkv(queries, batch=(batch, heads))[0], *qkv(keys, batch=(batch, heads))[1:]
+
+    shapes = [dict.fromkeys(range(3), Dim.AUTO)] * 3
+    program = export(Function(), inputs(), dynamic_shapes=shapes)
+    program, report = attn_rewrite.rewrite(program, inputs())
+    assert [site.kernel for site in report.sites] == [kernel]
+    module = program.module(check_guards=False)
+    for axis in ("batch", "heads", "queries", "keys"):
+        args = inputs(**{axis: 0})
+        assert_close(run(module, module, args), run(function, function, args), equal_nan=True)
 
 
 def test_a_plain_module_is_told_what_to_call():

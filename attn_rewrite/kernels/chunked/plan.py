@@ -35,7 +35,9 @@ class Plan:
 
     @property
     def counts(self) -> list[int]:
-        return [-(-size // extent) for size, extent in zip(self.space, self.extents, strict=True)]
+        """The number of blocks along each dimension. An empty one has a single, empty block."""
+        pairs = zip(self.space, self.extents, strict=True)
+        return [-(-size // extent) if size else 1 for size, extent in pairs]
 
     @property
     def accumulates(self) -> bool:
@@ -55,7 +57,8 @@ class Plan:
         for n, step in reversed(list(enumerate(self.steps))):
             if n in wanted and step.kind != "input":
                 shapes = [self.steps[m].shape for m in step.operands]
-                steps[n] = narrowed(step, wanted.pop(n), shapes)
+                part = wanted.pop(n)
+                steps[n] = _empty(step, part) if 0 in step.shape else narrowed(step, part, shapes)
                 for m, need in zip(step.operands, steps[n].needs, strict=True):
                     if need is not None:
                         wanted[m] = _hull(need, wanted.get(m, need))
@@ -116,6 +119,8 @@ def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
     last, reduced = steps[-1], dict[int, int]()
     for m, labels in zip(last.operands, last.labels, strict=False) if last.combine else ():
         reduced |= {d: n for d, n in zip(labels, steps[m].shape, strict=True) if d is not None}
+    if 0 in reduced.values():  # there is nothing to accumulate, so the op itself gives the result
+        reduced = {}
     rank = len(last.shape)
     space = [*last.shape, *(reduced.get(d, 1) for d in range(rank, max(reduced, default=0) + 1))]
     plan = Plan(steps, space, space)
@@ -128,6 +133,13 @@ def default_budget(program: Program, sizes: tuple[int, ...], device: torch.devic
     """Short inputs must save memory too."""
     whole = plan_for(program, sizes, math.inf).footprint
     return min(CPU_BUDGET if device.type == "cpu" else DEVICE_BUDGET, max(whole // 16, SMALLEST))
+
+
+def _empty(step: Step, box: Box) -> Narrowed:
+    """A step with no entries, which reads nothing."""
+    shape, dtype = sizes(box[: len(step.shape)]), getattr(torch, step.dtype)
+    needs = [None] * len(step.operands)
+    return Narrowed(box, needs, lambda _, device: torch.empty(shape, dtype=dtype, device=device))
 
 
 def _hull(a: Box, b: Box) -> Box:
