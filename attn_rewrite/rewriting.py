@@ -17,11 +17,13 @@ from attn_rewrite.graph.replace.fusion import Chunking, Fusion, Symbols, problem
 from attn_rewrite.graph.replace.rebuild import replace
 from attn_rewrite.graph.seeding import seed_dropouts
 from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced
+from attn_rewrite.graph.sources import is_made
 from attn_rewrite.graph.splice import fake_symbols
 from attn_rewrite.internals import ambient, dispatch, dynamo
 from attn_rewrite.kernels.registry import KernelUnavailableError, choose
+from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.options import Options, is_named
-from attn_rewrite.report import describe
+from attn_rewrite.report import describe, made
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
 from attn_rewrite.trial import Candidate, explained, logger, try_all
@@ -50,6 +52,8 @@ class Rewriting:
         self.report = Report()
         self._candidates: list[Candidate] = []
         self._deferred: list[Region] = []
+        # Each pairwise input, by its position, with the report on an attention that reads it
+        self.given_masks: list[tuple[int, SiteReport]] = []
         self._has_seeded = False  # whether a dropout draws our stream, even if nothing is fused
         if targets.has_nested_tensors(module):  # whose ragged sizes are no numbers
             reason = "its graph holds a nested tensor"
@@ -57,6 +61,12 @@ class Rewriting:
             return
         softmaxes = targets.softmaxes(module)
         if not (softmaxes or targets.births(module) or targets.may_drop_weights(module)):
+            return
+        if ambient.has_dual_level():
+            reason = "its inputs may be dual tensors"
+            self._decline(
+                targets.attention_among([*module.graph.nodes]), "inside-transform", reason
+            )
             return
         try:
             with ambient.unobserved():
@@ -86,6 +96,14 @@ class Rewriting:
             for candidate in self.candidates:
                 if why := idle.get(candidate.replacement.site.output):
                     candidate.drop(why.code, str(why))
+
+    def check_given_masks(self, inputs: Sequence[Any]) -> None:
+        """Report each attention that reads a pairwise input which an earlier graph has made."""
+        for position, report in self.given_masks:
+            if report.code is None and (maker := made.maker_of(mask := inputs[position])):
+                describe.add_made_mask(report, distinct(mask).nbytes, maker)
+                if not report.rewritten:
+                    self.report.sites.append(report)
 
     def result(self, owns_inputs: bool = False, portable: bool = False) -> GraphModule:
         """With `portable`, the kernels are chosen where the graph runs."""
@@ -133,9 +151,36 @@ class Rewriting:
             reports = [(x.anchor, self._declined(x)) for x in found.refusals]
             reports += [(x.output, self._admit(x, found)) for x in found.sites if not x.deferred]
         self.report.sites += [report for _, report in sorted(reports, key=lambda x: x[0])]
-        nested = [node for node in targets.softmaxes(self.traced) if node.graph is not graph]
+        self._check_pytorch_attention(found)
+        self._decline_unread()
+
+    def _check_pytorch_attention(self, found: Cover) -> None:
+        """Look at each pairwise mask that goes to one of PyTorch's fused kernels."""
+        for call in self.traced.graph.nodes:
+            if nodes.name(call) != "scaled_dot_product_attention" or self._is_excluded(call):
+                continue
+            mask = nodes.arguments(call)["attn_mask"]
+            if mask is None or not sizes.varies_along_two_long_axes(mask):
+                continue
+            report, source = describe.pytorch_attention(call, mask), found.sources[mask]
+            if is_made(source):
+                describe.add_made_mask(report, sizes.size_of(mask), nodes.described(source))
+                self.report.sites.append(report)
+            self._note_if_given(source, report)
+
+    def _note_if_given(self, mask: Node, report: SiteReport) -> None:
+        if mask.op == "placeholder":
+            position = mask.graph.find_nodes(op="placeholder").index(mask)
+            self.given_masks.append((position, report))
+
+    def _decline_unread(self) -> None:
+        """Report the attention in calls that the trace has not looked into."""
+        nested = targets.nested_calls(self.traced)
+        softmaxes = [node for node in targets.softmaxes(self.traced) if node in nested]
         reason = "it is inside a torch.func transform, a custom function or a branch"
-        self._decline(nested, "inside-transform", reason)
+        self._decline(softmaxes or targets.attention_among(nested), "inside-transform", reason)
+        on_subclasses = targets.attention_among(targets.subclass_calls(self.module))
+        self._decline(on_subclasses, "unsupported-tensor", "an input is a tensor subclass")
 
     def _is_excluded(self, node: Node) -> bool:
         return is_named(nodes.module_path(node), self.options.exclude)
@@ -152,6 +197,8 @@ class Rewriting:
 
     def _admit(self, site: Replaced, found: Cover) -> SiteReport:
         report, options = describe.replaced(site, found), self.options
+        for mask in sorted(site.pairwise) if describe.is_long(site.anchor) else ():
+            self._note_if_given(found.sources[mask], report)
         if isinstance(site, Region):
             self._candidates.append(Candidate(Chunking(site), report))
             return report

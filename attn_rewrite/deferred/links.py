@@ -6,7 +6,7 @@ the node's inputs, and to the deferred tensors upstream that the model still hol
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,18 +19,23 @@ from attn_rewrite.internals import ambient, functions, operators
 
 def link(x: Tensor, node: Node, inputs: Values, upstream: Values, is_write: bool = False) -> None:
     """Give the hollow tensor `x` the history of `node`. After a write, that replaces its own."""
-    description = x, node, tuple(inputs), tuple(upstream)
+    description = x, node, tuple(inputs), tuple(upstream), None
     _apply(description, x if is_write else None, *(inputs | upstream).values())
 
 
-def link_kernel_result(x: Tensor, node: Node, inputs: Values, upstream: Values) -> Tensor:
+def link_kernel_result(
+    x: Tensor, node: Node, inputs: Values, upstream: Values, on_recompute: Callable[[], None]
+) -> Tensor:
     """`x`, whose gradient goes to its kernel unless more is wanted than a kernel can give.
 
     That is a second derivative, a batch of gradients, or the gradient of a tensor `upstream`.
+    The first two store the scores again, and call `on_recompute` before they do.
     """
     for source in upstream:
         source.is_built_on = True
-    return _apply((None, node, tuple(inputs), tuple(upstream)), x, *(inputs | upstream).values())
+    return _apply(
+        (None, node, tuple(inputs), tuple(upstream), on_recompute), x, *(inputs | upstream).values()
+    )
 
 
 def evaluate_from_aliases(node: Node, given: Values) -> tuple[Tensor, Values]:
@@ -58,7 +63,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, description: Any, first: Any, *tensors: Tensor) -> Tensor:
         """`first` is a kernel's result, or the hollow tensor if that is being written."""
-        x, ctx.node, ctx.inputs, ctx.upstream = description
+        x, ctx.node, ctx.inputs, ctx.upstream, ctx.on_recompute = description
         ctx.has_kernel = x is None
         functions.save(ctx, tensors[: len(ctx.inputs)])
         if x is None:
@@ -79,6 +84,8 @@ class _Link(torch.autograd.Function):
             for node in ctx.upstream:
                 node.is_spent = True
             return None, grad, *nothing
+        if ctx.has_kernel and not computed:
+            ctx.on_recompute()
         value, sources = _history(ctx, computed, differentiable)
         if ctx.node.stored and not functions.backward_keeps_graph():
             for node in (ctx.node, *ctx.node.stored.views):

@@ -13,11 +13,13 @@ from attn_rewrite.graph import nodes, obstacles
 from attn_rewrite.graph.effects import Effects, storages
 from attn_rewrite.graph.match.contraction import is_product
 from attn_rewrite.graph.match.search import Matches, match
-from attn_rewrite.graph.nodes import name
-from attn_rewrite.graph.regions.pairs import Pairs
+from attn_rewrite.graph.match.softmax import softmax
+from attn_rewrite.graph.nodes import name, reach
+from attn_rewrite.graph.regions.pairs import Pairs, pairing_of
 from attn_rewrite.graph.regions.region import NEAR, region
 from attn_rewrite.graph.site import NoKernelError, Refusal, RefusedError, Region, Replaced, Site
 from attn_rewrite.graph.sizes import allocated, dominates, stored_for
+from attn_rewrite.graph.sources import sources_of_size
 from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, walk
 
 Veto = Callable[[Replaced], RefusedError | None]
@@ -29,6 +31,7 @@ class Cover:
     refusals: list[Refusal]
     unmatched: dict[Node, RefusedError]  # by softmax: why no fused kernel serves it
     stored: dict[Node, list[Node]]  # by output: the pairwise tensors that are still made for it
+    sources: dict[Node, Node]  # see `sources_of_size`
 
 
 def cover(graph: Graph, veto: Veto, defers: bool) -> Cover:
@@ -44,7 +47,8 @@ def cover(graph: Graph, veto: Veto, defers: bool) -> Cover:
     effects = Effects(graph)
     sites = sorted(chooser.chosen.values(), key=lambda site: effects.order[site.output])
     stored = {site.output: stored_for(site, chooser.pairs.behind) for site in sites}
-    return Cover(sites, list(chooser.refusals(effects)), matches.suspects, stored)
+    refusals = chooser.refusals(effects, {x for held in stored.values() for x in held})
+    return Cover(sites, list(refusals), matches.suspects, stored, sources_of_size(graph))
 
 
 def pointless(sites: Iterable[Replaced], effects: Effects) -> dict[Node, RefusedError]:
@@ -112,20 +116,37 @@ class _Chooser:
         self.errors |= {x: why for x, why in dropped.items() if not self.chosen[x].deferred}
         self.chosen = {x: site for x, site in self.chosen.items() if x not in dropped}
 
-    def refusals(self, effects: Effects) -> Iterator[Refusal]:
-        """One for each attention that is still computed as it was written."""
+    def refusals(self, effects: Effects, stored: set[Node]) -> Iterator[Refusal]:
+        """One for each set of scores that the graph still makes, but for those `stored` for a site.
+
+        It follows from what is alive, so scores that nothing tried to replace are reported too.
+        """
         matches, pairs = self.matches, self.pairs
         live = effects.live({output: site.inputs for output, site in self.chosen.items()})
         failed = {x: set(pairs.behind([x])) for x in self.errors if x in live}  # causes come first
         softmaxes = [term.softmax for site in matches.sites for term in site.terms]
+        explained = set(stored)
         for anchor in dict.fromkeys([*softmaxes, *matches.suspects, *pairs.found]):
             exits = [x for x in failed if anchor in failed[x] or anchor in matches.softmaxes_of(x)]
-            why, unmatched = exits and self.errors[exits[0]], matches.suspects.get(anchor)
+            why = self.errors[exits[0]] if exits else None
+            unmatched = matches.suspects.get(anchor)
             if unmatched and not (why and isinstance(unmatched, NoKernelError)):
                 why = unmatched
-            if anchor in live and why:
-                stored = [x for x in pairs.behind([anchor, *exits]) if x not in exits]
-                yield Refusal(anchor, why.code, str(why), stored)
+            if anchor not in live or anchor in self.chosen:
+                continue
+            held = pairs.behind([anchor, *exits])
+            if why is None and anchor not in explained and self._is_quadratic(anchor):
+                held = reach([anchor], lambda x: (y for y in x.users if y in pairs and y in live))
+                why = obstacles.needed_whole(held, live)
+            if why is not None:
+                explained.update(held)
+                yield Refusal(anchor, why.code, str(why), [x for x in held if x not in exits])
+
+    def _is_quadratic(self, anchor: Node) -> bool:
+        """Whether both axes of `anchor` are lengths, as its shape or a softmax over it shows."""
+        pairing = pairing_of(anchor)
+        ahead = reach([anchor], lambda x: filter(self.pairs.__contains__, x.users))
+        return bool(pairing and pairing.is_surely_quadratic) or any(map(softmax, ahead))
 
     def _stored(self, site: Replaced) -> list[Node]:
         return stored_for(site, self.pairs.behind)
@@ -203,5 +224,5 @@ def _plain_side(comparison: Expr) -> list[Expr]:
 
 
 def _has_own_kernel(node: Node) -> bool:
-    """A loss over similarities is no attention, and PyTorch's attention takes its mask whole."""
+    """Whether `node` is a loss or PyTorch's attention, which take scores and masks whole."""
     return "loss" in name(node) or name(node) == "scaled_dot_product_attention"

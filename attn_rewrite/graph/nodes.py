@@ -1,5 +1,6 @@
 """Reading nodes of the normalised graph."""
 
+import math
 import operator
 import os
 import re
@@ -59,6 +60,19 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def value(node: Node) -> Any:
     return node.meta.get("val")
+
+
+def example(node: Node) -> Any:
+    """The fake value of `node`, in a graph from Dynamo too."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def stored_entries(fake: torch.Tensor) -> int:
+    """The entries of `fake` on the example inputs. Those that are only repeated count once."""
+    sizes = example_sizes(fake.shape)
+    if fake.layout != torch.strided:
+        return math.prod(sizes)
+    return math.prod(n for n, step in zip(sizes, example_sizes(fake.stride()), strict=True) if step)
 
 
 def is_tensor(x: object) -> bool:

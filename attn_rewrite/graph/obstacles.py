@@ -1,5 +1,7 @@
 """Naming what keeps a site's scores or weights alive."""
 
+from collections.abc import Sequence
+
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
@@ -28,6 +30,16 @@ def escape(site: Replaced, live: set[Node], effects: Effects) -> RefusedError:
     else:
         how = "are returned, or outlive a graph break"
     return RefusedError("weights-escape", f"the {what} {how}")
+
+
+def needed_whole(scores: Sequence[Node], live: set[Node]) -> RefusedError:
+    """Why `scores` are stored, where no replacement was tried: what reads them from outside."""
+    readers = [y for x in scores for y in x.users if y in live and y not in scores]
+    calls = [x for x in readers if x.op != "output"]
+    if not calls:
+        return RefusedError("weights-escape", "the scores are returned, or outlive a graph break")
+    reason = f"the scores are needed whole by {nodes.described(calls[0])}"
+    return RefusedError("weights-escape", reason)
 
 
 def _passes(node: Node, site: Replaced) -> bool:

@@ -1,6 +1,5 @@
 """The memory that attention takes, as written and as replaced, on the example inputs."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Node
@@ -9,6 +8,7 @@ from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import storages, storages_in
 from attn_rewrite.graph.site import Replaced, Site
 from attn_rewrite.graph.splice import free_symbols
+from attn_rewrite.shapes.pairwise import has_two_long_axes
 
 TINY = 2**20  # bytes of inputs, below which a site is fused so that tests exercise the kernels
 SHORT = 16  # keys, below which any table passes for a pairwise tensor
@@ -16,10 +16,13 @@ SHORT = 16  # keys, below which any table passes for a pairwise tensor
 
 def size_of(node: Node) -> int:
     """Entries that are only repeated count once."""
-    fake = nodes.value(node)
-    strides = nodes.example_sizes(fake.stride())
-    stored = (size for size, step in zip(nodes.example_shape(node), strides, strict=True) if step)
-    return math.prod(stored) * fake.dtype.itemsize
+    return nodes.stored_entries(nodes.value(node)) * nodes.dtype(node).itemsize
+
+
+def varies_along_two_long_axes(mask: Node) -> bool:
+    """Whether `mask` stores an entry for each position along its last two dimensions."""
+    fake = nodes.value(mask)
+    return has_two_long_axes(fake.shape[-2:]) and 0 not in nodes.example_sizes(fake.stride()[-2:])
 
 
 def allocating(members: Iterable[Node]) -> list[Node]:

@@ -103,13 +103,7 @@ def call_state() -> Hashable:
 
     It cannot while it is being traced, batched or differentiated forwards.
     """
-    if (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._get_tracing_state()
-        or torch.compiler._is_exporting_flag
-        or (torch._C._len_torch_dispatch_stack() and _is_tracing_operators())
-    ):
+    if torch._C._are_functorch_transforms_active() or has_dual_level() or is_traced():
         return None
     autocast = torch._C._is_any_autocast_enabled() and Modes.current().autocast
     # Inference mode turns gradients off.
@@ -118,6 +112,20 @@ def call_state() -> Hashable:
 
 def is_transformed() -> bool:
     return call_state() is None
+
+
+def has_dual_level() -> bool:
+    """Whether tensors may carry forward-mode tangents."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_traced() -> bool:
+    """Whether calls go into a graph, as under `torch.export` or `torch.jit.trace`."""
+    return bool(
+        torch._C._get_tracing_state()
+        or torch.compiler._is_exporting_flag
+        or (torch._C._len_torch_dispatch_stack() and _is_tracing_operators())
+    )
 
 
 def _is_tracing_operators() -> bool:

@@ -36,6 +36,22 @@ def recapture_unsplit(splitter: Any) -> NoReturn:
     raise torch._dynamo.exc.TensorifyScalarRestartAnalysis  # the restart that a backend may ask for
 
 
+def is_in_uncompiled_function() -> bool:
+    """Whether the frame being compiled is the work of a custom function that will run a backward.
+
+    That backward runs after `torch.compile`'s call has returned, so Dynamo will not see it. Not so
+    where the function itself calls something compiled.
+    """
+    contexts = list(getattr(_translator(), "f_locals", {}).values())
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "compile_wrapper":
+            break
+        if frame.f_code.co_name == "forward":
+            contexts += frame.f_locals.values()
+    kind = torch.autograd.function.BackwardCFunction
+    return any(issubclass(type(x), kind) and x.next_functions for x in contexts)
+
+
 def uncompiled(model: Any) -> Any:
     """The module that `torch.compile` was given, if it made `model`."""
     return model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model

@@ -44,6 +44,7 @@ _ALONG_AN_AXIS = """all amax amin any argmax argmin argsort count_nonzero cummax
 
 SOFTMAXES = spellings("softmax log_softmax softmin") | {operators.safe_softmax}
 PRODUCTS = spellings(" ".join(products.PRODUCTS))
+LAYERS = spellings(" ".join(products.LAYERS))
 LOOKUPS = spellings("getitem embedding index_select gather take_along_dim")
 LIKE = spellings("zeros_like ones_like full_like empty_like")
 FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye}

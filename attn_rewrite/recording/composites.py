@@ -14,11 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from attn_rewrite.deferred.memory import compute
+from attn_rewrite.deferred.tensor import Deferred
 from attn_rewrite.graph.normalise import unfuse
 from attn_rewrite.internals import operators, trees
+from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.recording.pairings import distances
+from attn_rewrite.recording.places import Cause
 from attn_rewrite.recording.running import Call
 from attn_rewrite.recording.starting import is_worth_recording
+from attn_rewrite.report import describe, made
 from attn_rewrite.shapes.pairwise import Kind, Pairing
 
 Steps = Callable[..., Any] | None
@@ -50,9 +55,21 @@ def _scaled_dot_product(call: Call, *args: Any, **kwargs: Any) -> Steps:
 
     example_args, example_kwargs = trees.tree_map_only(Tensor, example, (args, kwargs))
     if operators.sdpa_backend(*example_args, **example_kwargs) != SDPBackend.MATH.value:
+        _note_made_mask(call, args[3] if args[3:] else kwargs.get("attn_mask"), pairing)
         return None
     unfuse.check_spelling("scaled_dot_product_attention")
     return partial(unfuse.math_attention, dtype=dtype, autocast=autocast)
+
+
+def _note_made_mask(call: Call, mask: Tensor | None, pairing: Pairing) -> None:
+    """Report a pairwise mask that the model has made for PyTorch's fused kernel."""
+    if mask is None or mask.shape[-2:] != (pairing.queries, pairing.keys):
+        return
+    if isinstance(mask, Deferred) and not mask.memory.is_computed:
+        compute(mask.memory)  # as the kernel is about to
+    if 0 not in mask.stride()[-2:] and (maker := made.maker_of(mask)):
+        cause = Cause("stays-quadratic", describe.made_mask(distinct(mask).nbytes, maker))
+        call.run.note_unfused(call.place(), mask.shape, mask.dtype, cause)
 
 
 def _encoder_layer(call: Call, x: Tensor, width: int, heads: int, *_: Any) -> Steps:

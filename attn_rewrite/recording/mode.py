@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -16,10 +17,13 @@ from attn_rewrite.recording.pairings import PAIRINGS
 from attn_rewrite.recording.respelling import NEW_TENSORS
 from attn_rewrite.recording.running import Call, thread
 from attn_rewrite.recording.starting import start
-from attn_rewrite.recording.stored import call_following, has_storage
+from attn_rewrite.recording.stored import call_following
 from attn_rewrite.recording.tensor import ORDINARY, Recorded
+from attn_rewrite.recording.unrecorded import note_softmax
+from attn_rewrite.report.made import has_storage
 
 _ADDS = allowed.spellings("add")
+_PAIRING_PRODUCTS = allowed.PRODUCTS & PAIRINGS.keys()
 _BIASED_PRODUCTS = allowed.spellings("baddbmm")
 # These hand a tensor's memory to code that may write it.
 _EXPORTS = {Tensor.numpy, Tensor.__array__, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage}
@@ -40,16 +44,23 @@ class _Watcher(TorchFunctionMode):
         if call.run.keeper.has_facts and (kwargs or _may_write(func)):
             _note_writes(call, func, args, kwargs)
         if not {*types} <= ORDINARY:
-            return func(*args, **kwargs)
+            return _call_on_subclass(call, func, args, kwargs)
         if func in call.watched and (Recorded not in types or func in _STARTS_BESIDE_A_MASK):
             result = _HANDLERS[func](call, func, args, kwargs)
             if result is not NotImplemented:
                 return result
         if Recorded in types:
             return Recorded.handle(func, types, args, kwargs)
-        if call.run.has_stored_scores:
+        if call.run.has_stored_scores or call.findings is not None:
             return call_following(call, func, *args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _call_on_subclass(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make a call as it was written. A product is looked at first, since it may need a report."""
+    is_product = func in call.watched and func in _PAIRING_PRODUCTS and not kwargs
+    result = start(call, func, args, kwargs) if is_product else NotImplemented
+    return func(*args, **kwargs) if result is NotImplemented else result
 
 
 def _pass_on(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +75,9 @@ dynamo.never_compile(_Watcher.__torch_function__)
 
 def _write_out(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run one of PyTorch's own attentions step by step, under the mode."""
-    if ambient.is_transformed():
+    # Under a transform nothing is recorded, but the module's own body shows what to report.
+    is_own_body = func is F.multi_head_attention_forward
+    if ambient.is_traced() or (ambient.is_transformed() and not is_own_body):
         return NotImplemented
     with dispatch.no_functions():
         steps = COMPOSITES[func](call, *args, **kwargs)
@@ -110,6 +123,8 @@ def _softmax(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Note that the scope has a softmax, so that its small products may be attention."""
     if call.findings is not None:
         call.findings.has_softmax = True
+    if call.run.unrecorded:
+        note_softmax(call, (*args, *kwargs.values())[0])
     return NotImplemented
 
 
@@ -142,4 +157,4 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
 _STARTS_BESIDE_A_MASK = {*_BIASED_PRODUCTS, *COMPOSITES, *NEW_TENSORS}
 EVERYTHING = frozenset(_HANDLERS)
 # A setting may switch between these at any time.
-ALWAYS_WATCHED = EVERYTHING & {*allowed.PRODUCTS, *COMPOSITES}
+ALWAYS_WATCHED = EVERYTHING & {*allowed.PRODUCTS, *allowed.SOFTMAXES, *COMPOSITES}

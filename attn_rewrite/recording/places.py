@@ -3,7 +3,7 @@
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import checkpoints
+from attn_rewrite.report.data import SiteReport
 from attn_rewrite.shapes.pairwise import Kind, Pairing
 
 PATIENCE = 2  # recordings in a row that may be computed whole, before the place runs eagerly
@@ -26,19 +27,41 @@ class Match(NamedTuple):
     """What the pass made of a recording."""
 
     launch: Callable[..., Tensor] | None  # takes the recording's inputs
-    is_reported: bool = False
+    sites: Sequence[SiteReport] = ()
+    # The positions of the pairwise inputs that each site reads
+    masks: Sequence[tuple[int, SiteReport]] = ()
     keeps_changing: bool = False  # so the pass was not asked
 
 
+class Cause(NamedTuple):
+    """Why pairwise tensors are stored."""
+
+    code: str  # a heading in docs/declined.md
+    reason: str
+
+    @classmethod
+    def needed_by(cls, reader: str) -> "Cause":
+        return cls("weights-escape", f"the scores are needed whole by {reader}")
+
+
+KEEPS_CHANGING = Cause(
+    "keeps-changing", "its steps or their numbers keep changing, and each change costs a new match"
+)
+
+
 class Place:
-    def __init__(self, module: str, file: str, line: int, is_approximated: bool) -> None:
-        self.module, self.file, self.line = module, file, line
+    def __init__(
+        self, module: str, file: str, line: int, is_approximated: bool, report: Callable[..., None]
+    ) -> None:
+        """`report` is the `report_unfused` of the model's rewriter."""
+        self.module, self.file, self.line, self.report = module, file, line, report
         self.key = file, line, is_approximated  # the same for layers that can share their plans
         self.has_saved = False  # whether a kernel ever took one of its recordings
         self.is_attention = False  # whether its tensors met a softmax and values, or a dropout
+        self.has_failed_strict = False
         self.is_reported = False
         self.keeps_changing = False
-        self.cause = "a custom function or C++ code"  # which last needed its tensors whole
+        self.reader = "a custom function or C++ code"  # which last needed its tensors whole
         self._failures = self._rest = self._failed_entries = 0
         self._is_recording = True
         self._checkpoints: list[weakref.ref[object]] = []
@@ -46,7 +69,12 @@ class Place:
     @property
     def matters(self) -> bool:
         """Whether it must be watched even while it runs eagerly."""
-        return self.has_saved or self.is_attention
+        return self.has_saved or self.is_attention or self.has_failed_strict
+
+    @property
+    def cause(self) -> Cause:
+        """Why its tensors were last stored."""
+        return KEEPS_CHANGING if self.keeps_changing else Cause.needed_by(self.reader)
 
     @property
     def is_resting(self) -> bool:
@@ -71,7 +99,7 @@ class Place:
         self._rest = min(SHORTEST_REST << min(self._failures, 16) >> PATIENCE, LONGEST_REST)
 
     def note_match(self, match: Match) -> None:
-        self.is_reported |= match.is_reported
+        self.is_reported |= bool(match.sites)
         self.keeps_changing = match.keeps_changing
 
     def note_success(self) -> None:
@@ -85,6 +113,7 @@ class Origin:
     is_consumed = False  # whether a product has summed over them
     is_fused = False  # whether a kernel has read them
     has_softmax = False
+    is_small = False  # whether it is stored only because blocks would not pay
     reads = 0  # by kernels, as their main origin
 
     def __init__(self, place: Place, pairing: Pairing, checkpoint: checkpoints.Identity) -> None:
@@ -96,6 +125,18 @@ class Origin:
         """Whether its dropout is the kernels'. Any other keeps eager's random numbers."""
         kind = self.pairing.kind
         return kind is Kind.PRODUCT or (kind is not Kind.MASK and self.has_softmax)
+
+    @property
+    def may_be_features(self) -> bool:
+        """Whether its tensors may be a layer's input, as a table of positions by frequencies is."""
+        return not (self.may_be_attention or self.pairing.is_surely_quadratic)
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether storing its tensors is worth a report, even if they never meet values."""
+        if self.has_softmax:
+            return self.pairing.kind is not Kind.MASK and not self.pairing.may_be_logits
+        return self.pairing.is_surely_quadratic and not self.is_small
 
     def note_computed(self) -> None:
         if not self.is_stored:
@@ -113,6 +154,14 @@ def model_frame() -> FrameType:
     while frame.f_back and _is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def described(function: Any) -> str:
+    """`function` for a message: its name, and the line of the model that is calling it."""
+    frame, name = model_frame(), getattr(function, "__name__", type(function).__name__)
+    if name in ("__get__", "__set__"):  # of a property
+        name = function.__self__.__name__
+    return f"{name} ({Path(frame.f_code.co_filename).name}:{frame.f_lineno})"
 
 
 def call_cut_off(function: Callable[..., T], *args: Any) -> T:

@@ -6,7 +6,7 @@ This runs for every such call, so it only looks the call's plan up and follows i
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -29,10 +29,11 @@ from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import positions
 from attn_rewrite.recording.inputs import Loan, private_copy
-from attn_rewrite.recording.places import Origin
+from attn_rewrite.recording.places import Cause, Origin, Place
 from attn_rewrite.recording.plans import Action, Operand, Request, Task, make_plan, views_between
 from attn_rewrite.recording.recording import Recording
 from attn_rewrite.recording.running import Call
+from attn_rewrite.report import made
 from attn_rewrite.shapes.pairwise import Kind, Pairing, holds_every_pair
 
 MOST_PLANS = 4096  # for one model; each length has its own
@@ -185,7 +186,8 @@ class _Recorder:
     def _reduce(self, task: Task) -> Any:
         """The pass's result for a small tensor."""
         step, origin = task.step, self.origins[-1]
-        if origin.reads >= MOST_READS or not (origin.has_softmax or self._pays_in_blocks(origin)):
+        origin.is_small = not (origin.has_softmax or self._pays_in_blocks(origin))
+        if origin.is_small or origin.reads >= MOST_READS:
             return NotImplemented
         for loan in self.loans:
             loan.check()
@@ -198,6 +200,8 @@ class _Recorder:
             origin.place.note_match(task.match)
             return NotImplemented
         node, inputs = self._new_node(step, self.nodes, keeps_inputs=step.form.requires_grad)
+        for position, site in task.match.masks:
+            self.call.scope.rewriter.check_mask(site, [*inputs.values()][position])
         result = task.match.launch(*inputs.values())
         origin.reads += origin.checkpoint == self.checkpoint  # or a recomputation would count too
         for other in self.origins:
@@ -205,7 +209,9 @@ class _Recorder:
             other.is_consumed |= self.function in allowed.PRODUCTS
         if not step.form.requires_grad:
             return result
-        return link_kernel_result(result, node, inputs, self._upstream(self.recorded))
+        upstream = self._upstream(self.recorded)
+        on_stored = partial(_report_recomputed, origin.place, origin.pairing, step.form.dtype)
+        return link_kernel_result(result, node, inputs, upstream, on_stored)
 
     def _pays_in_blocks(self, origin: Origin) -> bool:
         """Whether scores that have met no softmax are worth the time that blocks take."""
@@ -273,7 +279,9 @@ class _Recorder:
         if (is_saved or not step.modes.grad) and (loan := keeper.borrow(x, is_saved)):
             self.loans = (*self.loans, loan)
             return loan.alias
-        return keeper.shared_copy(x)
+        copy = keeper.shared_copy(x)
+        made.note_maker(copy, made.maker_of(x))
+        return copy
 
     @staticmethod
     def _upstream(recorded: Sequence[Any]) -> dict[Node, Any]:
@@ -293,6 +301,13 @@ def _is_pairwise(x: Tensor, pairing: Pairing) -> bool:
     """Whether the memory of `x` has an entry for each pair. The first test is the cheaper."""
     axes = pairing.queries, pairing.keys
     return holds_every_pair(x.numel(), *axes) and holds_every_pair(distinct(x).numel(), *axes)
+
+
+def _report_recomputed(place: Place, pairing: Pairing, dtype: torch.dtype) -> None:
+    """Report that backward has stored the scores, since no kernel gives what it was asked for."""
+    cause = Cause("second-derivative", "backward takes a batch of gradients, or differentiates one")
+    batch = pairing.entries // (pairing.queries * pairing.keys)
+    place.report(place, torch.Size([batch, pairing.queries, pairing.keys]), dtype, cause)
 
 
 def _link(x: Any, upstream: dict[Node, Any], is_write: bool) -> None:

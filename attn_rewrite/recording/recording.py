@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from attn_rewrite.recording import stored
 from attn_rewrite.recording.inputs import Loan
 from attn_rewrite.recording.places import Origin
 from attn_rewrite.recording.running import Call, Run, thread
+from attn_rewrite.report import made
 from attn_rewrite.shapes.pairwise import Kind
 
 _KEPT = "a result that outlives the fused call"
@@ -67,8 +69,11 @@ class Recording(Memory):
         if not any(node.is_spent for node in (self.node, *self.upstream)):
             for other in self.origins:
                 other.note_computed()
-        if call is not None and origin.pairing.kind is not Kind.MASK:
-            stored.follow(contents, origin, call)
+        if call is not None:
+            place = origin.place
+            made.note_maker(contents, f"a call at {Path(place.file).name}:{place.line}")
+            if origin.pairing.kind is not Kind.MASK:
+                stored.begin_following(contents, origin, call)
         if not self.is_pinned:
             self.loans = ()
 
@@ -83,10 +88,10 @@ def settle(run: Run, has_failed: bool) -> None:
         recording.is_open = False
     with dispatch.no_functions(), ambient.unhooked():
         for recording in reversed(survivors):
-            _settle(recording, has_failed)
+            _settle(recording, run, has_failed)
 
 
-def _settle(recording: Recording, has_failed: bool) -> None:
+def _settle(recording: Recording, run: Run, has_failed: bool) -> None:
     """Compute or trim one recording that has outlived the call, and end its loans."""
     tensors, origin = recording.tensors(), recording.origins[-1]
     is_weights = origin.pairing.kind is not Kind.MASK and origin.is_fused
@@ -97,6 +102,8 @@ def _settle(recording: Recording, has_failed: bool) -> None:
             if not (recording.is_computed or x.requires_grad):
                 drop_history(x)
         if recording.is_computed:
-            origin.place.cause = _KEPT
+            origin.place.reader, form = _KEPT, recording.node.step.form
+            if origin.is_quadratic:
+                run.note_unfused(origin.place, form.shape, form.dtype, origin.place.cause)
     for loan in recording.loans:
         loan.end()

@@ -14,13 +14,15 @@ from attn_rewrite.deferred.templates import join_arguments
 from attn_rewrite.graph.nodes import MODES, RECORDED
 from attn_rewrite.internals import ambient, symbolics
 from attn_rewrite.kernels.dropout import seeded_dropout
+from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.options import Options
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import Write
 from attn_rewrite.recording.launchers import launcher
-from attn_rewrite.recording.places import Match, Origin, Place, call_cut_off
+from attn_rewrite.recording.places import Cause, Match, Origin, Place, call_cut_off
 from attn_rewrite.recording.plans import Plan
 from attn_rewrite.recording.variants import Variant, changed_positions
+from attn_rewrite.report import describe, made
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, announce
@@ -30,7 +32,6 @@ from attn_rewrite.spec.expr import dtype_name
 MOST_STRUCTURES, MOST_VARIANTS = 512, 8
 # These take a tensor in place of a float.
 _TAKE_TENSORS = allowed.spellings(allowed.ARITHMETIC, "{} __{}__ {}_ __i{}__") | {seeded_dropout}
-_KEEPS_CHANGING = "its steps or their numbers keep changing, and each change costs a new match"
 
 
 class Rewriter:
@@ -60,24 +61,26 @@ class Rewriter:
             launch=partial(match.launch, *recipe.varying_numbers(variant.varying))
         )
 
-    def report_unfused(self, place: Place, shape: Any, dtype: Any) -> None:
-        """Report attention that ran as it was written, unless the pass has."""
+    def report_unfused(self, place: Place, shape: Any, dtype: Any, cause: Cause) -> None:
+        """Report pairwise tensors that were stored, unless the pass has."""
         if place.is_reported:
             return
-        size = shape.numel() * dtype.itemsize
         site = SiteReport(place.module, place.file, place.line, list(shape), dtype_name(dtype))
-        site.original_bytes = site.rewritten_bytes = size
-        if place.keeps_changing:
-            site.code, site.reason = "keeps-changing", _KEEPS_CHANGING
-        else:
-            site.code, site.reason = (
-                "weights-escape",
-                f"the scores are needed whole by {place.cause}",
-            )
+        site.original_bytes = site.rewritten_bytes = shape.numel() * dtype.itemsize
+        site.code, site.reason = cause
         if site not in self.report.sites:
             self.report.sites.append(site)
+        place.has_failed_strict = self.options.strict
         announce([site], self.options)
         place.is_reported = True
+
+    def check_mask(self, site: SiteReport, mask: Tensor) -> None:
+        """Report a rewritten `site` if the model has made the pairwise `mask` that it reads."""
+        if site.code is None and (maker := made.maker_of(mask)):
+            describe.add_made_mask(site, distinct(mask).nbytes, maker)
+            announce([site], self.options)
+        elif site.code and self.options.strict:
+            announce([site], self.options)  # which raises on every call
 
     def _new_variant(
         self, recipe: "_Recipe", known: list[Variant[Match]], origin: Origin
@@ -109,7 +112,8 @@ class Rewriter:
             rewriting.try_on([*recipe.varying_numbers(varying), *recipe.inputs.values()])
             result = rewriting.result(owns_inputs=True)
             run = launcher(result) if rewriting.candidates else None
-        match = Match(run, is_reported=bool(rewriting.report.sites))
+        masks = [(n - len(varying), site) for n, site in rewriting.given_masks]
+        match = Match(run, rewriting.report.sites, masks)
         return rewriting, Variant(recipe.numbers, varying, symbols.guards(), match)
 
 

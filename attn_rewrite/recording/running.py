@@ -15,8 +15,9 @@ from attn_rewrite.deferred.steps import Node, Values
 from attn_rewrite.internals import checkpoints
 from attn_rewrite.options import Options, is_named
 from attn_rewrite.recording.inputs import Keeper
-from attn_rewrite.recording.places import Match, Origin, Place
+from attn_rewrite.recording.places import Cause, Match, Origin, Place, model_frame
 from attn_rewrite.recording.plans import Plan
+from attn_rewrite.report.data import SiteReport
 from attn_rewrite.shapes.pairwise import Limits, Pairing
 
 WatchList = frozenset[Any]  # the functions that the mode must look at
@@ -29,8 +30,11 @@ class Rewriter(Protocol):
     def match(self, root: Node, inputs: Values, origin: Origin) -> Match:
         """The pass's way to compute `root` from tensors like `inputs`."""
 
-    def report_unfused(self, place: Place, shape: Any, dtype: Any) -> None:
-        """Report attention that ran as it was written."""
+    def report_unfused(self, place: Place, shape: Any, dtype: Any, cause: Cause) -> None:
+        """Report pairwise tensors that were stored."""
+
+    def check_mask(self, site: SiteReport, mask: torch.Tensor) -> None:
+        """Report a rewritten `site` if the model has made the pairwise `mask` that it reads."""
 
 
 class Scope:
@@ -70,6 +74,20 @@ class Run:
         self.recordings: list[weakref.ref[Any]] = []
         self.open_scores: list[weakref.ref[Origin]] = []  # which have yet to meet their values
         self.has_stored_scores = False
+        # Results of unrecorded calls, by their last two sizes. They are scores if a softmax follows
+        self.unrecorded: dict[tuple[int, ...], tuple[Place, Cause]] = {}
+        self.unfused: dict[Place, tuple[Any, Any, Cause]] = {}  # which are yet to be reported
+
+    def note_unfused(self, place: Place, shape: Any, dtype: Any, cause: Cause) -> None:
+        """Note that `place` has stored scores. `strict` must not raise while they are half made."""
+        if not place.is_reported:
+            self.unfused.setdefault(place, (shape, dtype, cause))
+
+    def report_unfused(self) -> None:
+        """Report all that has been noted. Under `strict` that raises."""
+        unfused, self.unfused = self.unfused, {}
+        for place, details in unfused.items():
+            place.report(place, *details)
 
     def needs_mode(self) -> bool:
         """Whether every call must be seen, even in a quiet module."""
@@ -99,6 +117,18 @@ class Call:
         self.is_quiet = not (watched or scope.is_excluded)  # so quiet calls in it need no state
         self.frame, self.repeat = frame, repeat
         self.run: Run = parent.run if parent else Run()
+
+    def place(self, frame: FrameType | None = None) -> Place:
+        """The place of the model's running instruction, which is made on first use."""
+        scope, frame = self.scope, frame or model_frame()
+        key = frame.f_code, frame.f_lasti, torch.is_grad_enabled()
+        if key not in scope.places:
+            where, report = (
+                (frame.f_code.co_filename, frame.f_lineno),
+                scope.rewriter.report_unfused,
+            )
+            scope.places[key] = Place(scope.name, *where, scope.is_approximated, report)
+        return scope.places[key]
 
     def note_useful(self, function: Any) -> None:
         """Have `function` watched from now on, though it has started nothing."""

@@ -63,6 +63,8 @@ def _run(
         if to_learn is not None:
             call.findings, call.is_audit = _new_findings(args, kwargs), audits
         result = function(*args, **kwargs)
+        if call.run.unfused:  # before learning, or a call that fails `strict` could pass next time
+            call.run.report_unfused()
         if call.findings is not None:
             learn(call, call.findings, to_learn)
         has_failed = False
@@ -86,6 +88,8 @@ def _leave(parent: Call | None, has_failed: bool) -> None:
     del call.frame  # which holds the call, and its arguments
     if parent is None and call.run.recordings:
         settle(call.run, has_failed)
+        if not has_failed:
+            call.run.report_unfused()
 
 
 def _new_findings(args: Any, kwargs: Any) -> Findings:

@@ -1,6 +1,8 @@
 """Starting a recording, at a call in which two long axes meet."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -9,18 +11,24 @@ import torch
 from attn_rewrite.internals import ambient, checkpoints, dispatch
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.pairings import PAIRINGS
-from attn_rewrite.recording.places import Origin, Place, model_frame
+from attn_rewrite.recording.places import Cause, Origin, model_frame
 from attn_rewrite.recording.record import record
 from attn_rewrite.recording.respelling import RESPELLINGS
 from attn_rewrite.recording.running import Call
-from attn_rewrite.recording.stored import follow, has_followed
-from attn_rewrite.recording.tensor import Recorded
+from attn_rewrite.recording.stored import begin_following, has_followed
+from attn_rewrite.recording.tensor import ORDINARY, Recorded
+from attn_rewrite.recording.unrecorded import note_pairing
 from attn_rewrite.shapes.pairwise import Kind, Pairing
+
+_TRANSFORM = Cause("inside-transform", "it runs under a torch.func transform, or on dual tensors")
+_FUNCTION = Cause("inside-transform", "it is inside a custom function with `setup_context`")
+_SUBCLASS = Cause("unsupported-tensor", "an input is a tensor subclass")
 
 
 def start(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The call's result, if it is a start. NotImplemented if it is yet to be made."""
-    if ambient.call_state() is None:  # a trace would guard on any look at its sizes
+    state = ambient.call_state()
+    if state is None and ambient.is_traced():  # a trace would guard on any look at its sizes
         return NotImplemented
     spelling = func
     if func in RESPELLINGS:
@@ -28,6 +36,9 @@ def start(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     pairing = PAIRINGS[func](*args, *kwargs.values())
     if pairing is None or not is_worth_recording(call, spelling, pairing):
         return NotImplemented
+    if state is None or _has_subclass(args):
+        cause = _TRANSFORM if state is None else _SUBCLASS
+        return _call_unrecorded(call, spelling, pairing, partial(func, *args, **kwargs), cause)
     if call.run.has_stored_scores and has_followed(args):
         return NotImplemented  # the call goes on from an earlier start
     frame, checkpoint = model_frame(), checkpoints.current()
@@ -36,8 +47,8 @@ def start(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return NotImplemented
         kwargs = kwargs | {"device": torch.empty(0, device=kwargs.get("device")).device}
     if checkpoint is not None and not call.repeat_in_recomputation():
-        return NotImplemented
-    place = _place(call, frame)
+        return _call_unrecorded(call, spelling, pairing, partial(func, *args, **kwargs), _FUNCTION)
+    place = call.place(frame)
     if call.findings is not None:
         call.findings.starts.add((spelling, place))
     origin = Origin(place, pairing, checkpoint)
@@ -56,7 +67,18 @@ def start(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if pairing.kind is not Kind.MASK:
         call.run.open_scores.append(weakref.ref(origin))
         if result is NotImplemented:
-            follow(result := func(*args, **kwargs), origin, call)
+            begin_following(result := func(*args, **kwargs), origin, call)
+    return result
+
+
+def _call_unrecorded(
+    call: Call, spelling: Any, pairing: Pairing, run: Callable[[], Any], cause: Cause
+) -> Any:
+    """Make a call that would have been a start, but for `cause`."""
+    result = run()
+    if pairing.kind in (Kind.PRODUCT, Kind.BROADCAST):
+        call.note_useful(spelling)
+        note_pairing(call, pairing, result, cause)
     return result
 
 
@@ -71,15 +93,11 @@ def is_worth_recording(call: Call, function: Any, pairing: Pairing) -> bool:
     return is_admitted
 
 
+def _has_subclass(args: Any) -> bool:
+    """Whether a tensor among `args` has ways of its own, as a DTensor has."""
+    return any(x.__class__ not in ORDINARY and isinstance(x, torch.Tensor) for x in args)
+
+
 def _is_plain_factory(frame: FrameType, kwargs: dict[str, Any]) -> bool:
     """Whether a factory has only options that are recorded, and is not making a layer's weights."""
     return kwargs.keys() <= {"dtype", "device", "fill_value"} and frame.f_code.co_name != "__init__"
-
-
-def _place(call: Call, frame: FrameType) -> Place:
-    """The place of `frame`'s running instruction, which is made on first use."""
-    scope, key = call.scope, (frame.f_code, frame.f_lasti, torch.is_grad_enabled())
-    if key not in scope.places:
-        where = frame.f_code.co_filename, frame.f_lineno
-        scope.places[key] = Place(scope.name, *where, scope.is_approximated)
-    return scope.places[key]

@@ -1,21 +1,22 @@
 """Following scores that are stored after all, until they meet their values.
 
 Two things rest on it. Their dropout draws the kernels' mask, so that a checkpoint's two passes
-agree whichever of them is fused. And if they turn out to be attention, that is reported.
+agree whichever of them is fused. And if their memory is quadratic, that is reported.
 """
 
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from attn_rewrite.internals import ambient, checkpoints, dispatch
+from attn_rewrite.internals import checkpoints, dispatch
 from attn_rewrite.kernels.dropout import draw_seed, seeded_dropout
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.places import Origin
 from attn_rewrite.recording.running import Call
+from attn_rewrite.recording.unrecorded import note_results
+from attn_rewrite.report.made import has_storage
 from attn_rewrite.shapes.pairwise import keeps_both_axes
 
 # By storage, so that views and what a custom function returns are followed too
@@ -54,8 +55,14 @@ class Dropout(NamedTuple):
         return self.x, float(self.rate), True, draw_seed(self.x.device)
 
 
-def follow(x: Any, origin: Origin, call: Call) -> None:
-    """Note that `x` holds the stored scores of `origin`."""
+def begin_following(x: Any, origin: Origin, call: Call) -> None:
+    """Note that the scores of `origin` have just been stored, in `x`."""
+    _follow(x, origin, call)
+    if origin.is_quadratic:
+        _note_unfused(call, origin, x)
+
+
+def _follow(x: Any, origin: Origin, call: Call) -> None:
     if has_storage(x):
         _origins[x.untyped_storage()] = origin
         call.run.has_stored_scores = True
@@ -63,8 +70,16 @@ def follow(x: Any, origin: Origin, call: Call) -> None:
 
 def call_following(call: Call, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Make a call on plain tensors, and follow any stored scores through it."""
-    if not call.run.has_stored_scores:
-        return func(*args, **kwargs)
+    if call.run.has_stored_scores:
+        result = _call_beside_scores(call, func, args, kwargs)
+    else:
+        result = func(*args, **kwargs)
+    if call.findings is not None:
+        note_results(call, func, (args, kwargs), result)
+    return result
+
+
+def _call_beside_scores(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with dispatch.no_functions():
         followed = list(_followed((*args, *kwargs.values())))
     if not followed:
@@ -75,9 +90,12 @@ def call_following(call: Call, func: Callable[..., Any], /, *args: Any, **kwargs
         result = func(*args, **kwargs)
     with dispatch.no_functions():
         origin.has_softmax |= func in allowed.SOFTMAXES
+        if func in allowed.LAYERS and origin.may_be_features:
+            origin.is_consumed = True
+            return result
         for part in filter(has_storage, result if type(result) in (tuple, list) else [result]):
             if keeps_both_axes(x.shape, part.shape, origin.pairing, func in allowed.PRODUCTS):
-                follow(part, origin, call)
+                _follow(part, origin, call)
             elif func in allowed.PRODUCTS:
                 _consume(call, origin, x)
     return result
@@ -86,7 +104,7 @@ def call_following(call: Call, func: Callable[..., Any], /, *args: Any, **kwargs
 def has_followed(args: Any) -> bool:
     """Whether there are stored scores among `args`."""
     with dispatch.no_functions():
-        return any(_followed(args))
+        return any(not origin.may_be_features for _, origin in _followed(args))
 
 
 def _followed(arguments: Any) -> Iterator[tuple[Tensor, Origin]]:
@@ -97,11 +115,6 @@ def _followed(arguments: Any) -> Iterator[tuple[Tensor, Origin]]:
             origin = _origins.get(x.untyped_storage())
             if origin is not None and not origin.is_consumed:
                 yield x, origin
-
-
-def has_storage(x: Any) -> bool:
-    """Whether `x` is a dense tensor whose memory can be asked for."""
-    return isinstance(x, Tensor) and not torch.nn.parameter.is_lazy(x) and ambient.has_storage(x)
 
 
 def _dropped(origin: Origin, dropout: Dropout) -> Tensor | None:
@@ -118,6 +131,11 @@ def _dropped(origin: Origin, dropout: Dropout) -> Tensor | None:
 
 def _consume(call: Call, origin: Origin, weights: Tensor) -> None:
     origin.is_consumed = True
-    if origin.has_softmax and not call.scope.is_excluded:
-        origin.place.is_attention = True
-        call.scope.rewriter.report_unfused(origin.place, weights.shape, weights.dtype)
+    if origin.has_softmax:
+        origin.place.is_attention |= not call.scope.is_excluded
+        _note_unfused(call, origin, weights)
+
+
+def _note_unfused(call: Call, origin: Origin, scores: Tensor) -> None:
+    if not call.scope.is_excluded:
+        call.run.note_unfused(origin.place, scores.shape, scores.dtype, origin.place.cause)

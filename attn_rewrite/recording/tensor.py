@@ -1,7 +1,6 @@
 """A deferred tensor whose recipe can grow, while the fused call that made it is running."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from attn_rewrite.deferred.tensor import DETACHES, Deferred, compute_and_call
 from attn_rewrite.internals import checkpoints, dispatch, hollow, trees
 from attn_rewrite.kernels.dropout import seeded_dropout
 from attn_rewrite.recording import allowed
-from attn_rewrite.recording.places import model_frame
+from attn_rewrite.recording.places import described
 from attn_rewrite.recording.record import record
 from attn_rewrite.recording.recording import Recording
 from attn_rewrite.recording.respelling import RESPELLINGS
@@ -95,8 +94,4 @@ def _blame(func: Any, args: Any) -> None:
     """Note, for the report, which call needs the recorded tensors among `args` whole."""
     for x in args:
         if x.__class__ is Recorded and not x.memory.is_computed:
-            frame, name = model_frame(), getattr(func, "__name__", type(func).__name__)
-            if name in ("__get__", "__set__"):  # of a property
-                name = func.__self__.__name__
-            where = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
-            x.memory.origins[-1].place.cause = f"{name} ({where})"
+            x.memory.origins[-1].place.reader = described(func)

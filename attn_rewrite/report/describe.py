@@ -6,15 +6,18 @@ import torch
 from torch.fx import Node
 
 from attn_rewrite.graph import nodes
+from attn_rewrite.graph.axes import fake_of
 from attn_rewrite.graph.cover import Cover
 from attn_rewrite.graph.match.contraction import is_product
 from attn_rewrite.graph.site import Refusal, Region, Replaced, Site, SoftmaxTerm
 from attn_rewrite.graph.sizes import allocated, dominates, size_of
+from attn_rewrite.graph.sources import is_made
 from attn_rewrite.internals import symbolics
 from attn_rewrite.kernels.chunked.plan import default_budget, plan_for
 from attn_rewrite.kernels.survey import Pattern
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.units import format_bytes
+from attn_rewrite.shapes.pairwise import has_two_long_axes
 from attn_rewrite.spec.attention import scale_of
 from attn_rewrite.spec.expr import KEY_AXIS, TRUE, Expr, dtype_name, walk
 
@@ -38,13 +41,36 @@ def replaced(site: Replaced, cover: Cover) -> SiteReport:
     if any(other.deferred and other.chain & site.chain for other in cover.sites):
         report.recognised.insert(0, "weights on demand")
     if stored:
-        size = format_bytes(allocated(stored))
-        note = f"{nodes.described(stored[0])} still makes [query, key] tensors, of {size}"
-        if dominates(stored, site):
+        note = made_mask(allocated(stored), nodes.described(stored[0]))
+        is_made_here = any(is_made(cover.sources[x]) for x in site.pairwise)
+        if dominates(stored, site) or (is_made_here and is_long(site.anchor)):
             report.code, report.reason = "stays-quadratic", note
         else:
             report.findings.append(note)
     return report
+
+
+def is_long(scores: Node) -> bool:
+    """Whether what is stored for `scores` matters. Beside a short window it does not."""
+    return has_two_long_axes(fake_of(scores).shape)  # type: ignore[union-attr]
+
+
+def pytorch_attention(call: Node, mask: Node) -> SiteReport:
+    """The report for a call of PyTorch's fused attention, should its `mask` be the model's own."""
+    report = _blank(call, call)
+    report.shape = [*report.shape[:-1], nodes.example_shape(mask)[-1]]
+    return report
+
+
+def add_made_mask(report: SiteReport, size: int, maker: str) -> None:
+    """Note that the attention reads a pairwise tensor of `size` bytes, which `maker` has made."""
+    report.code, report.reason = "stays-quadratic", made_mask(size, maker)
+    report.original_bytes += size
+    report.rewritten_bytes += size
+
+
+def made_mask(size: int, maker: str) -> str:
+    return f"{maker} still makes [query, key] tensors, of {format_bytes(size)}"
 
 
 def _as_site(report: SiteReport, site: Site) -> None:
@@ -80,7 +106,7 @@ def add_pattern(report: SiteReport, pattern: Pattern) -> None:
 
 
 def _blank(softmax: Node, owner: Node) -> SiteReport:
-    fake = softmax.meta.get("val", softmax.meta.get("example_value"))
+    fake = nodes.example(softmax)
     is_ragged = getattr(fake, "is_nested", False)
     shape = [] if is_ragged else list(map(symbolics.hint, getattr(fake, "shape", ())))
     dtype = dtype_name(fake.dtype) if isinstance(fake, torch.Tensor) else ""

@@ -111,7 +111,9 @@ def mask_from_a_loop(model, x):
 
 def vmapped_mask(model, x):
     at = torch.arange(x.shape[1])
-    return model.attn(x, torch.vmap(torch.vmap(lambda i, j: i > j + 9, (None, 0)), (0, None))(at, at))
+    return model.attn(
+        x, torch.vmap(torch.vmap(lambda i, j: i > j + 9, (None, 0)), (0, None))(at, at)
+    )
 
 
 def in_a_branch_too(model, x):

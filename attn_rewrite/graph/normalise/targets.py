@@ -1,12 +1,14 @@
 """Telling the calls in a Dynamo graph apart."""
 
 import math
+from collections.abc import Collection
+from functools import partial
 
 import torch
 from torch.fx import GraphModule, Node
 
-from attn_rewrite.graph.nodes import RECORDED, example_sizes, reach
-from attn_rewrite.internals import operators
+from attn_rewrite.graph.nodes import RECORDED, example, example_sizes, reach
+from attn_rewrite.internals import dispatch, operators
 from attn_rewrite.shapes import pairwise, products
 
 _LIBRARIES = frozenset(
@@ -65,7 +67,9 @@ def births(module: GraphModule) -> list[Node]:
             return RECORDED in node.meta or (result is None and _is_product(node))
         values = (x.meta.get("example_value") for x in node.all_input_nodes)
         operands = [x for x in values if isinstance(x, torch.Tensor)]
-        if target_name(node) in _LAYERS or not (operands and result.is_floating_point()):
+        is_square = result.ndim == 2 and len({*example_sizes(result.shape)}) == 1
+        is_layer = target_name(node) in _LAYERS and not is_square
+        if is_layer or not (operands and result.is_floating_point()):
             return False
         both_vary = sum(isinstance(n, torch.SymInt) for n in result.shape) > 1
         has_grown = pairwise.has_grown(entries(result), map(entries, operands))
@@ -81,13 +85,13 @@ def may_drop_weights(module: GraphModule) -> bool:
         if target_name(node).split(".")[0] not in ("dropout", "dropout_"):
             return False
         switches = *node.args[2:3], node.kwargs.get("training"), node.kwargs.get("train")
-        return not any(x is False for x in switches) and getattr(_example(node), "ndim", 3) > 2
+        return not any(x is False for x in switches) and getattr(example(node), "ndim", 3) > 2
 
     return any(map(drops, _nodes(module)))
 
 
 def has_nested_tensors(module: GraphModule) -> bool:
-    return any(getattr(_example(node), "is_nested", False) for node in _nodes(module))
+    return any(getattr(example(node), "is_nested", False) for node in _nodes(module))
 
 
 def likely_attention(module: GraphModule) -> list[Node]:
@@ -99,12 +103,57 @@ def likely_attention(module: GraphModule) -> list[Node]:
     return [x for x in softmaxes(module) if "attention" in target_name(x) or follows_product(x)]
 
 
+def attention_among(calls: Collection[Node]) -> list[Node]:
+    """The attention among `calls`, which the pass cannot read, by their names and shapes.
+
+    That is each softmax of a product, and each other product that is surely quadratic.
+    """
+    found: list[Node] = []
+    explained: set[Node] = set()
+    for node in calls:
+        if "softmax" in target_name(node) and isinstance(example(node), torch.Tensor):
+            behind = reach([node], partial(_operands_as_large, node))
+            if any(_is_product(x) and not _pairing(x).may_be_logits for x in behind):
+                found.append(node)
+                explained.update(behind)
+    for node in calls:
+        if _is_product(node) and node not in explained:
+            pairing = _pairing(node)
+            if pairwise.IN_A_GRAPH.admit(pairing) and pairing.is_surely_quadratic:
+                found.append(node)
+    return found
+
+
+def subclass_calls(module: GraphModule) -> list[Node]:
+    """The calls that give a tensor subclass, such as a DTensor."""
+    return [x for x in module.graph.nodes if dispatch.is_subclass(example(x))]
+
+
+def nested_calls(module: GraphModule) -> list[Node]:
+    """The nodes of the graphs that are nested in `module`."""
+    return [node for node in _nodes(module) if node.graph is not module.graph]
+
+
+def _operands_as_large(scores: Node, node: Node) -> list[Node]:
+    operands = [] if _is_product(node) else node.all_input_nodes
+    return [x for x in operands if pairwise.is_about_as_large(_shape(x), _shape(scores))]
+
+
+def _pairing(product: Node) -> pairwise.Pairing:
+    """The axes that meet in `product`, taken to be its last two."""
+    *_, a, b = (1, 1), (1, 1), *filter(None, map(_shape, product.all_input_nodes))
+    *_, queries, keys = shape = 1, 1, *_shape(product)
+    has_table = any(isinstance(example(x), torch.nn.Parameter) for x in product.all_input_nodes)
+    kind = pairwise.Kind.TABLE if has_table else pairwise.Kind.PRODUCT
+    return pairwise.Pairing(kind, queries, keys, math.prod(shape), a[-1], (len(a), len(b)))
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return example_sizes(getattr(example(node), "shape", ()))
+
+
 def _is_product(node: Node) -> bool:
     return target_name(node).split(".")[0] in products.OF_ACTIVATIONS
-
-
-def _example(node: Node) -> object:
-    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def _nodes(module: GraphModule) -> list[Node]:

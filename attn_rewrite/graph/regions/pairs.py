@@ -17,7 +17,7 @@ from attn_rewrite.graph.match.softmax import softmax
 from attn_rewrite.graph.nodes import name, reach
 from attn_rewrite.graph.splice import free_symbols
 from attn_rewrite.shapes import products
-from attn_rewrite.shapes.pairwise import IN_A_GRAPH, Kind, Pairing
+from attn_rewrite.shapes.pairwise import IN_A_GRAPH, Kind, Pairing, has_grown
 
 _OVER_FEATURES = products.LAYERS | {"layer_norm", "rms_norm", "embedding"}
 Digits = tuple[float, float]  # the place values, within a dimension, that the axes lie between
@@ -45,7 +45,7 @@ class Pairs:
         for node in effects.nodes:
             if node not in self.spans and _is_birth(node, effects):
                 marked = self._flood(node, _born(node))
-                if any(map(self._spans_features, marked)):
+                if any(self._spans_features(x, node) for x in marked):
                     self.spans = {x: span for x, span in self.spans.items() if x not in marked}
                 elif marked:
                     self.found.append(node)
@@ -138,10 +138,10 @@ class Pairs:
                 dims |= {d: (1, size) for d, size in whole if size >= max(2, *lacks)}
             yield x, Span(dims, least)
 
-    def _spans_features(self, node: Node) -> bool:
+    def _spans_features(self, node: Node, birth: Node) -> bool:
         """Whether a layer's weights run along one of the axes, which is then no position."""
         readers = (x for x in node.users if name(x) != "embedding")
-        in_a_layer = any(name(x) in _OVER_FEATURES for x in (node, *readers))
+        in_a_layer = any(name(x) in _OVER_FEATURES for x in (node, *readers) if x is not birth)
         return in_a_layer and len(_sizes(node)) - 1 in self.spans[node].dims
 
 
@@ -183,6 +183,8 @@ def _sides(node: Node) -> list[list[int]] | None:
         labelled = [{d for d, x in enumerate(result) if x in labels} for labels in own]
     elif (rule := rule_of(node)) and rule.kind == "map" and not (rule.whole or rule.combine):
         labelled = [{d for d in labels if d is not None} for labels in rule.labels]
+    elif rule is None and _has_grown_from_two(node):  # an op that we do not know, as `tensordot`
+        return [[len(_sizes(node)) - 2], [len(_sizes(node)) - 1]]
     else:
         return None
     if len(labelled) != 2:
@@ -200,6 +202,12 @@ def _sides(node: Node) -> list[list[int]] | None:
     is_square = shared > first[-1] and sizes[shared] == math.prod(sizes[d] for d in second)
     by_query = found and is_square and sizes[shared] > math.prod(sizes[d] for d in first)
     return [[shared], second] if by_query else sides
+
+
+def _has_grown_from_two(node: Node) -> bool:
+    operands = tensors_in([node.args, node.kwargs])
+    is_binary = bool(name(node)) and len(operands) == 2 and len(_sizes(node)) >= 2
+    return is_binary and has_grown(_entries(node), map(_entries, operands))
 
 
 def _born(node: Node) -> Span | None:
@@ -222,21 +230,22 @@ def pairing_of(node: Node) -> Pairing | None:
     rows, columns = (math.prod(sizes[d] for d in side) for side in sides)
     pairing = Pairing(Kind.BROADCAST, rows, columns, _entries(node))
     if product is None:
-        a, b = (len(_sizes(x)) for x in tensors_in([node.args, node.kwargs]))
+        ranks = [len(_sizes(x)) for x in tensors_in([node.args, node.kwargs])]
         features = math.prod(sizes[max(map(max, sides)) + 1 :])
-        return pairing._replace(ranks=(a, b), features=features)
-    ((left, labels), (right, others)), result = product
+        return pairing._replace(ranks=(min(ranks), max(ranks)), features=features)
+    ((left, labels), (_, others)), result = product
     own = zip(labels, _sizes(left), strict=True)
     summed = math.prod(size for x, size in own if x in others and x not in result)
-    ranks = len(_sizes(left)), len(_sizes(right))
-    return pairing._replace(kind=Kind.PRODUCT, summed=summed, ranks=ranks)
+    return pairing._replace(kind=Kind.PRODUCT, summed=summed, ranks=(len(labels), len(others)))
 
 
 def _is_birth(node: Node, effects: Effects) -> bool:
     """Whether two long runs of activations meet in `node`. Logits have weights on one side."""
     if not nodes.is_tensor(node) or not nodes.dtype(node).is_floating_point:
         return False
-    if name(node) in _OVER_FEATURES or (pairing := pairing_of(node)) is None:
+    if (pairing := pairing_of(node)) is None:
+        return False
+    if name(node) in _OVER_FEATURES and not pairing.is_surely_quadratic:
         return False
     product = einsum_of(node)  # whose bias may be anything
     meeting = [x for x, _ in product[0]] if product else tensors_in(node.all_input_nodes)

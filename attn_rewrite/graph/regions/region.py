@@ -18,6 +18,7 @@ from attn_rewrite.graph.regions.pairs import Pairs
 from attn_rewrite.graph.site import RefusedError, Region
 from attn_rewrite.graph.splice import attached
 from attn_rewrite.internals import operators, symbolics, trees
+from attn_rewrite.kernels.chunked.narrowing import Box
 from attn_rewrite.kernels.chunked.plan import plan_for
 from attn_rewrite.kernels.chunked.program import Program, Step
 from attn_rewrite.spec.expr import dtype_name
@@ -44,6 +45,9 @@ def region(ends: Sequence[Node], pairs: Pairs, effects: Effects, deferred: bool 
     while True:
         found = builder.build(builder.closure([*ends, *statistics]), deferred)
         if not _makes_its_scores(found):
+            for x in sorted(found.pairwise):
+                if name(x) and builder.rule(x) is None:
+                    raise builder.blocked(x)
             raise RefusedError("graph-break", "the scores arrive from before a graph break")
         if deferred or (obstacle := builder.obstacle(found)) is None:
             return found
@@ -52,9 +56,10 @@ def region(ends: Sequence[Node], pairs: Pairs, effects: Effects, deferred: bool 
         elif statistics:
             statistics = set()
         else:
-            # Say which step reads along a whole axis, since a softmax is expected to.
+            # Say which step reads along a whole axis, since one softmax is expected to.
             along = [x for x in sorted(found.chain) if (rule := pairs.rule(x)) and rule.whole]
-            obstacle = next((x for x in along if not softmax(x)), obstacle)
+            unexpected = [x for x in along if not softmax(x)] or along[1:]
+            obstacle = next(iter(unexpected), obstacle)
             reason = f"{nodes.described(obstacle)} needs every row of the scores at once"
             raise RefusedError("not-row-wise", reason)
 
@@ -102,7 +107,7 @@ class _Builder:
             rule = self.rule(node)
             for x in rule.operands if rule else [node]:
                 if rule is None or (x in self.pairs.scores and not inside(x)):
-                    raise self._blocked(x)
+                    raise self.blocked(x)
                 if inside(x):
                     yield x
 
@@ -155,16 +160,25 @@ class _Builder:
         """The last step that needs about as much of the scores in the smallest block as in all."""
         plan = plan_for(found.program, found.example_sizes, 0)
         for n, part in reversed(plan.typical().steps.items()):
-            for m, need in zip(plan.steps[n].operands, part.needs, strict=True):
+            # A step that is read both by rows and by columns makes all that lies around the two.
+            boxes = [(n, part.box), *zip(plan.steps[n].operands, part.needs, strict=True)]
+            for m, box in boxes:
                 x = self._members[m]
-                if need is not None and x in self.pairs and x in found.interior:
-                    span, shape = self.pairs.spans[x], nodes.example_sizes(fake_of(x).shape)  # type: ignore[union-attr]
-                    kept = math.prod(len(need[d]) / shape[d] for d in span.dims)
-                    if kept > max(0.4, 3 / min(shape[d] for d in span.dims)):
-                        return self._members[n]
+                is_inside = x in found.interior and x is not found.output
+                if box is not None and is_inside and self._is_most_of(x, box):
+                    return self._members[n]
         return None
 
-    def _blocked(self, node: Node) -> RefusedError:
+    def _is_most_of(self, node: Node, box: Box) -> bool:
+        """Whether `node` is pairwise, and `box` holds a large share of its pairs."""
+        if node not in self.pairs:
+            return False
+        dims, shape = self.pairs.spans[node].dims, nodes.example_sizes(fake_of(node).shape)  # type: ignore[union-attr]
+        kept = math.prod(len(box[d]) / shape[d] for d in dims)
+        return kept > max(0.4, 3 / min(shape[d] for d in dims))
+
+    def blocked(self, node: Node) -> RefusedError:
+        """Why `node` cannot be a step of a region."""
         if operators.is_hook(node.target):
             node = node.all_input_nodes[0]
         if self.pairs.rule(node) and self.effects.is_observed(node):
@@ -188,7 +202,7 @@ class _Builder:
             if isinstance(x, torch.dtype | torch.memory_format | torch.layout):
                 return {"torch": str(x).removeprefix("torch.")}
             if isinstance(x, complex | torch.device):
-                raise self._blocked(node)
+                raise self.blocked(node)
             if not isinstance(x, Node):
                 return x
             if fake_of(x) is not None:
