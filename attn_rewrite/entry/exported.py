@@ -31,6 +31,12 @@ def graph_inputs(program: ExportedProgram, user_inputs: Sequence[Any]) -> list[A
     return inputs
 
 
+def fake_inputs(program: ExportedProgram) -> list[Any]:
+    """The fake value of each placeholder, in a form that autograd may save."""
+    fakes = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    return [x.clone() if isinstance(x, torch.Tensor) and x.is_inference() else x for x in fakes]
+
+
 def _in_exported_order(program: ExportedProgram, user_inputs: Sequence[Any]) -> Sequence[Any]:
     """`user_inputs`, with a last dict of keyword arguments put in the program's order."""
     names = exports.keyword_names(program)

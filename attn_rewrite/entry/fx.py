@@ -29,9 +29,8 @@ def rewrite(
     parsed = Options.parse(options)
     if isinstance(graph, ExportedProgram):
         module, inputs = module_calls.marked(graph), exported.graph_inputs(graph, example_inputs)
-        fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
         with torch.inference_mode(False), torch.enable_grad():  # a program may train later
-            rewriting = Rewriting(module, fakes, parsed, defers=False)
+            rewriting = Rewriting(module, exported.fake_inputs(graph), parsed, defers=False)
     elif isinstance(graph, GraphModule):
         module, inputs = graph, list(example_inputs)
         rewriting = Rewriting(module, inputs, parsed)

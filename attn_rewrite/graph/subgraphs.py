@@ -14,7 +14,9 @@ def copied(module: GraphModule) -> GraphModule:
     """A module with `module`'s attributes, and a copy of its graph that is free to be edited."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    return GraphModule(module, graph)
+    result = GraphModule(module, graph)
+    result.meta = dict(module.meta)
+    return result
 
 
 def outline(

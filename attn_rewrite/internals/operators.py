@@ -96,9 +96,11 @@ def is_collective(op: Any) -> bool:
 
 
 def nesting_change(node: Node) -> int:
-    """1 if `node` enters torch.func's grad, vmap or jvp, -1 if it leaves one, and otherwise 0."""
+    """1 if `node` enters grad, vmap, jvp or forward-mode AD, -1 if it leaves one, or else 0."""
     name = getattr(node.target, "__name__", "")
-    return name.endswith("_increment_nesting") - name.endswith("_decrement_nesting")
+    if name.endswith(("_increment_nesting", "_enter_dual_level")):
+        return 1
+    return -1 if name.endswith(("_decrement_nesting", "_exit_dual_level")) else 0
 
 
 def is_vmap_call(node: Node) -> bool:

@@ -111,11 +111,19 @@ def mask_from_a_loop(model, x):
 
 def vmapped_mask(model, x):
     at = torch.arange(x.shape[1])
-    return model.attn(x, torch.vmap(torch.vmap(lambda i, j: i > j + 9, (None, 0)), (0, None))(at, at))
+    return model.attn(
+        x, torch.vmap(torch.vmap(lambda i, j: i > j + 9, (None, 0)), (0, None))(at, at)
+    )
 
 
 def in_a_branch_too(model, x):
     return model.attn(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+
+
+def sizes_from_data(model, x):
+    count = (x[0, :, 0] > 0).sum().item()
+    torch._check(count >= 1)
+    return model.attn(x) + torch.ones(count).sum() + x[x > 1].sum()
 
 
 BODIES = [
@@ -128,6 +136,7 @@ BODIES = [
     mask_from_a_loop,
     vmapped_mask,
     in_a_branch_too,
+    sizes_from_data,
 ]
 
 
@@ -146,6 +155,25 @@ def test_rewriting_under_no_grad_keeps_the_gradients(body):
     with torch.no_grad():
         program = rewritten(program, x)
     assert_alike(program.module(), model, leaf(2, 50, 8))
+
+
+def test_exporting_and_rewriting_under_inference_mode():
+    model = Model(without_gradients)
+    with torch.inference_mode():
+        x = torch.randn(2, 40, 8)
+        program = rewritten(export(model, (x,)), x)
+        assert_close(program.module()(x), model(x))
+
+
+def test_a_block_that_turns_autocast_off_still_does():
+    def in_float32(model, x):
+        with torch.autocast("cpu", enabled=False):
+            return model.attn(x)
+
+    model, x = Model(in_float32), leaf(2, 40, 8)
+    module = rewritten(export(model, (x,)), x).module()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(module(x), model(x))
 
 
 @pytest.mark.parametrize("is_functional", [False, True])

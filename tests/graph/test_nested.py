@@ -39,3 +39,17 @@ def test_jagged_tensors(name, compiler):
     torch.testing.assert_close(compiled(x).unbind(), function(x).unbind(), atol=1e-4, rtol=1e-4)
     assert [site.code for site in compiled.sites] == ["unsupported-tensor"] * sites
     assert ("unsupported-tensor" in str(Report(sites=compiled.sites))) == bool(sites)
+
+
+@pytest.mark.parametrize("name", ["linear", "by hand", "beside dense attention"])
+def test_training_on_jagged_tensors(name):
+    function, sites = PROGRAMS[name]
+    values, offsets = torch.randn(240, 16, requires_grad=True), torch.tensor([0, 150, 240])
+
+    def gradient(call):
+        result = call(torch.nested.nested_tensor_from_jagged(values, offsets))
+        return torch.autograd.grad(result.values().square().sum(), values)
+
+    compiled = Compiled(function)
+    torch.testing.assert_close(gradient(compiled), gradient(function), atol=1e-4, rtol=1e-4)
+    assert [site.code for site in compiled.sites] == ["unsupported-tensor"] * sites

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, jacrev, jvp, vjp, vmap
 from torch.utils.checkpoint import checkpoint
 
@@ -131,3 +132,11 @@ def test_attention_inside_a_transform_is_declined_alone(name):
     assert_declined(lambda *args: inside(*args), *qkv(), code="inside-transform")
     both = Compiled(lambda q, k, v: plain(inside(q, k, v), k, v)).matches_eager(*qkv())
     assert [site.code for site in both.sites] == [None, "inside-transform"]
+
+
+def test_attention_under_forward_mode_differentiation():
+    def tangent(q, k, v):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(plain(forward_ad.make_dual(q, k), k, v)).tangent
+
+    assert_declined(tangent, *(x.detach() for x in qkv()), code="inside-transform")
