@@ -99,7 +99,8 @@ def _noting_makers(compiled: Callable[..., Any], makers: dict[int, str]) -> Call
         results = compiled(*inputs)
         while makers:
             position, maker = makers.popitem()
-            made.note_maker(results[position], maker)
+            if type(results[position]) is Tensor:  # a look at deferred weights would compute them
+                made.note_maker(results[position], maker)
         return results
 
     return call

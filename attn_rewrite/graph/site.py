@@ -105,6 +105,7 @@ class Region:
     pairwise: frozenset[Node]
     deferred: bool  # whether the result is computed only when it is read
     terms: tuple[SoftmaxTerm, ...] = ()
+    bottleneck: Node | None = None  # a step that each block makes for all pairs of one head
 
     @property
     def example_sizes(self) -> tuple[int, ...]:

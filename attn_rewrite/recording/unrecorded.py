@@ -62,7 +62,7 @@ def _note_if_scores(call: Call, func: Any, operands: Sequence[Tensor], x: Tensor
 
 
 def _tensors(tree: Any) -> list[Tensor]:
-    return [x for x in trees.tree_leaves(tree) if made.has_storage(x)]
+    return [x for x in trees.tree_leaves(tree) if made.has_storage(x) and not x.is_meta]
 
 
 def _entries(x: Tensor) -> int:

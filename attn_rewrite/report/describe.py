@@ -92,6 +92,10 @@ def _as_region(report: SiteReport, site: Region, cover: Cover) -> None:
     report.kernel, report.rewritten_bytes = "chunked", size_of(site.output) + plan.footprint
     report.recognised = [f"{len(site.interior)} steps"]
     report.recognised += ["dropout"] * any(nodes.name(x) == "dropout" for x in site.interior)
+    if site.bottleneck is not None:
+        step = nodes.described(site.bottleneck)
+        report.code = "stays-quadratic"
+        report.reason = f"the result of {step} is read by rows and by columns, one head at a time"
     if why := cover.unmatched.get(site.anchor):
         report.findings.append(f"it runs in blocks, and not in one kernel, because {why}")
 

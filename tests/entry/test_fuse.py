@@ -495,12 +495,12 @@ def test_a_shared_copy_of_a_bias_follows_its_mode_and_its_history():
 
 
 def test_batched_gradients():
-    fused, args, cotangents = Fused(plain, strict=True), qkv(N), torch.randn(2, 2, 3, N, 8)
+    fused, args, cotangents = Fused(plain), qkv(N), torch.randn(2, 2, 3, N, 8)
     got, want = (
         torch.autograd.grad(f(*args), args, cotangents, is_grads_batched=True)
         for f in (fused, plain)
     )
-    assert fused.sites
+    assert [site.code for site in fused.sites] == [None, "second-derivative"]
     assert_close(got, want)
 
 

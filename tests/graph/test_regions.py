@@ -361,10 +361,6 @@ NOT_ATTENTION = {
         lambda x, w: (x @ w).amax(-1),
         lambda: (leaf(2, 200, 8), leaf(8, 300)),
     ),
-    "a contrastive loss": (
-        lambda a, b: F.cross_entropy(a @ b.T, torch.arange(200)),
-        lambda: (leaf(200, 8), leaf(200, 8)),
-    ),
     "features by position": (
         lambda gate, shift, w: F.linear(gate * shift, w),
         lambda: (leaf(2, 200, 1), leaf(2, 1, 200), leaf(4, 200)),

@@ -89,7 +89,7 @@ def test_both_passes_draw_one_mask(checkpointed, change, device):
 def test_a_checkpoint_whose_backward_cannot_be_reached_runs_as_written():
     fused = Fused(partial(OwnWithoutContext.apply, attend))
     assert_one_mask(fused, qkv())
-    assert fused.sites == []
+    assert [site.code for site in fused.sites] == ["inside-transform"]
 
 
 class Biased(nn.Module):

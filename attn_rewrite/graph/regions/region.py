@@ -24,6 +24,7 @@ from attn_rewrite.kernels.chunked.program import Program, Step
 from attn_rewrite.spec.expr import dtype_name
 
 NEAR = 8  # steps on small tensors that a region may take in, between two pairwise ones
+MOST_IN_A_BLOCK = 0.4  # the share of a pairwise tensor, beyond which a block saves too little
 
 
 def region(ends: Sequence[Node], pairs: Pairs, effects: Effects, deferred: bool = False) -> Region:
@@ -49,17 +50,18 @@ def region(ends: Sequence[Node], pairs: Pairs, effects: Effects, deferred: bool 
                 if name(x) and builder.rule(x) is None:
                     raise builder.blocked(x)
             raise RefusedError("graph-break", "the scores arrive from before a graph break")
-        if deferred or (obstacle := builder.obstacle(found)) is None:
+        if deferred:
             return found
+        if (obstacle := builder.obstacle(found)) is None:
+            return builder.with_bottleneck(found)
         if obstacle in pairs and obstacle not in pairs.scores:
             builder.stored.add(obstacle)  # a mask or a bias, which can stay as it is
         elif statistics:
             statistics = set()
         else:
-            # Say which step reads along a whole axis, since one softmax is expected to.
+            # Say which step reads along a whole axis, since a softmax is expected to.
             along = [x for x in sorted(found.chain) if (rule := pairs.rule(x)) and rule.whole]
-            unexpected = [x for x in along if not softmax(x)] or along[1:]
-            obstacle = next(iter(unexpected), obstacle)
+            obstacle = next((x for x in along if not softmax(x)), obstacle)
             reason = f"{nodes.described(obstacle)} needs every row of the scores at once"
             raise RefusedError("not-row-wise", reason)
 
@@ -68,7 +70,7 @@ def _makes_its_scores(found: Region) -> bool:
     """Whether they grow out of smaller tensors in it. Otherwise they are stored already."""
 
     def entries(x: Node) -> int:
-        return math.prod(nodes.example_sizes(getattr(fake_of(x), "shape", ())))
+        return math.prod(_example_shape(x))
 
     given = max(map(entries, found.pairwise), default=0)
     return (
@@ -160,22 +162,35 @@ class _Builder:
         """The last step that needs about as much of the scores in the smallest block as in all."""
         plan = plan_for(found.program, found.example_sizes, 0)
         for n, part in reversed(plan.typical().steps.items()):
-            # A step that is read both by rows and by columns makes all that lies around the two.
-            boxes = [(n, part.box), *zip(plan.steps[n].operands, part.needs, strict=True)]
-            for m, box in boxes:
+            for m, need in zip(plan.steps[n].operands, part.needs, strict=True):
                 x = self._members[m]
-                is_inside = x in found.interior and x is not found.output
-                if box is not None and is_inside and self._is_most_of(x, box):
+                if need is not None and x in found.interior and self._is_most_of(x, need):
                     return self._members[n]
         return None
+
+    def with_bottleneck(self, found: Region) -> Region:
+        """`found`, with any step that is made for nearly all pairs even in the smallest block.
+
+        That is one which is read both by rows and by columns, as under a dual softmax. Blocks can
+        then part only the batch and the heads. Without several of those, the region is refused.
+        """
+        for n, part in plan_for(found.program, found.example_sizes, 0).typical().steps.items():
+            x = self._members[n]
+            if x is not found.output and self._is_most_of(x, part.box):
+                shape = _example_shape(x)
+                if math.prod(map(len, part.box[: len(shape)])) > MOST_IN_A_BLOCK * math.prod(shape):
+                    reason = f"the result of {nodes.described(x)} is read by rows and by columns"
+                    raise RefusedError("not-row-wise", reason)
+                return replace(found, bottleneck=x)
+        return found
 
     def _is_most_of(self, node: Node, box: Box) -> bool:
         """Whether `node` is pairwise, and `box` holds a large share of its pairs."""
         if node not in self.pairs:
             return False
-        dims, shape = self.pairs.spans[node].dims, nodes.example_sizes(fake_of(node).shape)  # type: ignore[union-attr]
+        dims, shape = self.pairs.spans[node].dims, _example_shape(node)
         kept = math.prod(len(box[d]) / shape[d] for d in dims)
-        return kept > max(0.4, 3 / min(shape[d] for d in dims))
+        return kept > max(MOST_IN_A_BLOCK, 3 / min(shape[d] for d in dims))
 
     def blocked(self, node: Node) -> RefusedError:
         """Why `node` cannot be a step of a region."""
@@ -234,6 +249,10 @@ def _strides(output: Node, exactly: bool) -> list[nodes.Size]:
     if exactly:
         return [*map(nodes.size, nodes.value(output).stride())]
     return nodes.dense_strides(output)
+
+
+def _example_shape(node: Node) -> tuple[int, ...]:
+    return nodes.example_sizes(getattr(fake_of(node), "shape", ()))
 
 
 def _dtype(node: Node) -> torch.dtype:
