@@ -6,21 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from attn_rewrite.entry import recompiles
+from attn_rewrite.entry import handover, recompiles
 from attn_rewrite.entry.history import HISTORY
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.normalise import targets
 from attn_rewrite.graph.replace.results import compiled_around_deferred
-from attn_rewrite.graph.sources import is_made, sources_of_size
 from attn_rewrite.internals import ambient, compilers, dynamo, trees
 from attn_rewrite.kernels.dropout import let_inductor_fuse_dropout
 from attn_rewrite.options import Options
-from attn_rewrite.report import made
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, are_real
-from attn_rewrite.shapes.pairwise import has_two_long_axes
 
 _CUT = ("graph-break", "weights-escape")  # how a site looks from one side of a split
 
@@ -51,14 +48,14 @@ def compile_graph(
     if rewriting.candidates and dynamo.is_in_uncompiled_function():
         _report_recomputation(rewriting)
     rewriting.enforce()
-    makers = {} if splitter else _makers_of_results(module, inputs)
+    makers = {} if splitter else handover.makers_of_masks(module, inputs)
     compiled = _compile(rewriting, inputs)
     if rewriting.candidates:
         recompiles.watch_current_frame()
     if splitter:
         return _settled_on_first_call(rewriting, compiled, report)
     _record(rewriting, report)  # only now: compiling can make Dynamo start again
-    return _noting_makers(compiled, makers) if makers else compiled
+    return handover.noting_makers(compiled, makers) if makers else compiled
 
 
 def _report_recomputation(rewriting: Rewriting) -> None:
@@ -68,42 +65,6 @@ def _report_recomputation(rewriting: Rewriting) -> None:
             "it runs in a custom function, as in a checkpoint, whose backward is not compiled;"
             " attn_rewrite.fuse reaches that too"
         )
-
-
-def _makers_of_results(module: GraphModule, inputs: Sequence[Any]) -> dict[int, str]:
-    """By position, the call that made each result which a later graph may read as its mask."""
-    results = trees.tree_leaves(module.graph.output_node().args)
-    shapes = [
-        getattr(nodes.example(x), "shape", ()) if isinstance(x, Node) else () for x in results
-    ]
-    positions = [n for n, shape in enumerate(shapes) if has_two_long_axes(shape[-2:])]
-    if not positions or targets.has_nested_tensors(module):
-        return {}
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    sources, makers = sources_of_size(module.graph), {}
-    for n in positions:
-        source = sources[results[n]]
-        if (
-            maker := nodes.described(source)
-            if is_made(source)
-            else made.maker_of(given.get(source))
-        ):
-            makers[n] = maker
-    return makers
-
-
-def _noting_makers(compiled: Callable[..., Any], makers: dict[int, str]) -> Callable[..., Any]:
-    """`compiled`, which notes what it has made in its first call, for the graphs that follow."""
-
-    def call(*inputs: Any) -> Any:
-        results = compiled(*inputs)
-        while makers:
-            position, maker = makers.popitem()
-            if type(results[position]) is Tensor:  # a look at deferred weights would compute them
-                made.note_maker(results[position], maker)
-        return results
-
-    return call
 
 
 def _record(rewriting: Rewriting, report: Report) -> None:

@@ -195,7 +195,9 @@ class Program:
 class _Arguments(dict):
     """Makes a new argument of the kind named by each `{field}` in a template."""
 
-    def __init__(self, rng, dtype, b, h, q, k, d):
+    def __init__(self, rng, dtype, b, h, q, k, d, steps):
+        """A padded length is a whole number of `steps`ths of the keys."""
+        self.steps = steps
         self.rng, self.dtype, self.tensors = rng, dtype, {}
         self.b, self.k, self.n = b, k, max(q, k) + 1
         self.shapes = {
@@ -223,7 +225,8 @@ class _Arguments(dict):
         if kind == "hidden":
             return rng.choice(HIDDEN).format_map(self)
         if kind == "padding":
-            lengths = torch.tensor([rng.randint(0, self.k) for _ in range(self.b)])
+            lengths = torch.tensor([rng.randint(0, self.steps) for _ in range(self.b)])
+            lengths = lengths * self.k // self.steps
             hidden = torch.arange(self.k) >= lengths[:, None]
             return self.add(hidden.flip(1) if rng.random() < 0.5 else hidden)
         if kind == "stored":
@@ -234,7 +237,11 @@ class _Arguments(dict):
         return self.add(x.requires_grad_(rng.random() < 0.7))
 
 
-def generate(seed, dtypes=(torch.float32,) * 5 + (torch.float64, torch.float16, torch.bfloat16)):
+DTYPES = (torch.float32,) * 5 + (torch.float64, torch.float16, torch.bfloat16)
+
+
+def generate(seed, dtypes=DTYPES, length=None):
+    """With a `length`, the queries and keys have it, and the source is the same at any length."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dtype = rng.choice(dtypes)
@@ -242,7 +249,8 @@ def generate(seed, dtypes=(torch.float32,) * 5 + (torch.float64, torch.float16, 
     k = rng.choice([2, 4, 19, 70, 150])
     q = rng.choice([k, k, 1, 4, 33])
     groups = rng.choice([g for g in (1, 1, 2, 4) if h % g == 0])
-    arguments = _Arguments(rng, dtype, b, h, q, k, d)
+    arguments = _Arguments(rng, dtype, b, h, length or q, length or k, d, steps=k)
+    q, k = length or q, length or k
 
     def tensor(heads, rows, width):
         shape, order = (b, heads, rows, width), rng.sample(range(4), 4)
