@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import compilers, operators
+from attn_rewrite.internals.library import define_opaque_op
 from attn_rewrite.kernels.cpu import kernel as cpu
 from attn_rewrite.kernels.schedule.dropout import Rate, dropped
 from attn_rewrite.kernels.triton import kernel as triton
@@ -20,12 +21,6 @@ from attn_rewrite.kernels.triton import kernel as triton
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PART = 2**16  # elements that PyTorch's operators work on at once, at least
 _PARTS_ON_A_GPU = 32  # where each call costs more
-
-_library = torch.library.Library("attn_rewrite", "FRAGMENT")
-_library.define("dropout(Tensor input, float p, bool train, Tensor seed) -> Tensor")
-_library.define("dropout.Tensor(Tensor input, Tensor p, bool train, Tensor seed) -> Tensor")
-_AT_FLOAT_RATE = torch.ops.attn_rewrite.dropout.default
-_AT_TENSOR_RATE = torch.ops.attn_rewrite.dropout.Tensor
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -127,10 +122,18 @@ def _under_vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Tens
     return torch.stack([seeded_dropout(*entry(n)) for n in range(info.batch_size)]), 0
 
 
-for _op in "dropout", "dropout.Tensor":
-    _library.impl(_op, _on_real_tensors, "CompositeExplicitAutograd")
-    _library.impl(_op, _with_autograd, "Autograd")
-    torch.library.register_fake(
-        f"attn_rewrite::{_op}", lambda x, p, train, seed: torch.empty_like(x), lib=_library
+def _define(schema: str) -> Any:
+    """Define one of the two overloads, which differ only in the rate's type."""
+    return define_opaque_op(
+        schema,
+        real=_on_real_tensors,
+        fake=lambda x, p, train, seed: torch.empty_like(x),
+        autograd=_with_autograd,
+        vmap=_under_vmap,
     )
-    torch.library.register_vmap(f"attn_rewrite::{_op}", _under_vmap, lib=_library)
+
+
+_AT_FLOAT_RATE = _define("dropout(Tensor input, float p, bool train, Tensor seed) -> Tensor")
+_AT_TENSOR_RATE = _define(
+    "dropout.Tensor(Tensor input, Tensor p, bool train, Tensor seed) -> Tensor"
+)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import ambient, operators
+from attn_rewrite.internals.library import define_composite_op, define_opaque_op
 from attn_rewrite.kernels.storage import chunks, distinct
 from attn_rewrite.kernels.triton import kernel as triton
 
@@ -18,16 +19,6 @@ CHANGED = (
     "a mask or bias of fused attention was changed between forward and backward. Backward reads it"
     " again, and it is too large to copy for each layer: pass a new tensor in place of refilling it"
 )
-
-_library = torch.library.Library("attn_rewrite", "FRAGMENT")
-_library.define("snapshot(Tensor x) -> Tensor")
-_library.define("snapshot_forward(Tensor x) -> Tensor")
-_library.define("watch(Tensor result, Tensor x) -> Tensor")
-_library.define("watch_forward(Tensor result, Tensor x) -> (Tensor, Tensor)")
-_library.define("unchanged(Tensor x, Tensor checksum, Tensor grad) -> Tensor")
-_ops = torch.ops.attn_rewrite
-snapshot = _ops.snapshot.default
-watch = _ops.watch.default  # a copy of `result`, whose backward raises if `x` has changed
 
 
 def copied(x: Tensor) -> Tensor:
@@ -80,7 +71,7 @@ class _Snapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        return _ops.snapshot_forward.default(x)
+        return _SNAPSHOT_FORWARD(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -91,7 +82,7 @@ class _Watch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: Tensor, x: Tensor) -> Tensor:
         # One op gives both, or a compiler would put the checksum off until backward.
-        result, checksum = _ops.watch_forward(result, x)
+        result, checksum = _WATCH_FORWARD(result, x)
         ctx.save_for_backward(ambient.saveable(x), checksum)
         ctx.set_materialize_grads(False)
         return result
@@ -100,20 +91,22 @@ class _Watch(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         if grad is None:
             return None, None
-        return grad * _ops.unchanged(*ctx.saved_tensors, grad.detach()), None
+        return grad * _UNCHANGED(*ctx.saved_tensors, grad.detach()), None
 
 
-_library.impl("snapshot", _Snapshot.apply, "CompositeImplicitAutograd")
-_library.impl("watch", lambda y, x: _Watch.apply(y, x.detach()), "CompositeImplicitAutograd")
-for _op, _real, _fake in (
-    ("snapshot_forward", copied, copied),
-    (
-        "watch_forward",
-        lambda y, x: (y.clone(), _checksum(x)),
-        lambda y, x: (y.clone(), x.new_empty((), dtype=torch.int64)),
-    ),
-    ("unchanged", _unchanged, lambda x, checksum, grad: grad.new_empty(())),
-):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"attn_rewrite::{_op}", _fake, lib=_library)
+snapshot = define_composite_op("snapshot(Tensor x) -> Tensor", _Snapshot.apply)
+_SNAPSHOT_FORWARD = define_opaque_op("snapshot_forward(Tensor x) -> Tensor", copied, copied)
+# A copy of `result`, whose backward raises if `x` has changed
+watch = define_composite_op(
+    "watch(Tensor result, Tensor x) -> Tensor", lambda result, x: _Watch.apply(result, x.detach())
+)
+_WATCH_FORWARD = define_opaque_op(
+    "watch_forward(Tensor result, Tensor x) -> (Tensor, Tensor)",
+    real=lambda result, x: (result.clone(), _checksum(x)),
+    fake=lambda result, x: (result.clone(), x.new_empty((), dtype=torch.int64)),
+)
+_UNCHANGED = define_opaque_op(
+    "unchanged(Tensor x, Tensor checksum, Tensor grad) -> Tensor",
+    real=_unchanged,
+    fake=lambda x, checksum, grad: grad.new_empty(()),
+)

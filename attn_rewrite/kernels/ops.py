@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import ambient, operators, symbolics
+from attn_rewrite.internals.library import define_composite_op, define_opaque_op
 from attn_rewrite.kernels.bounds import check_bounds, wary_if_lifted
 from attn_rewrite.kernels.derivatives import last_derivative
 from attn_rewrite.kernels.kernel import Kernel
@@ -27,13 +28,6 @@ _INPUTS = (
     "Tensor[] operands, SymInt[] sizes, int[] layout"
 )
 _SAVED = "Tensor out, Tensor statistics, Tensor grad_out, int[] wanted"
-_library = torch.library.Library("attn_rewrite", "FRAGMENT")
-_library.define(f"attention({_INPUTS}) -> Tensor")
-_library.define(f"attention_forward({_INPUTS}) -> (Tensor, Tensor)")
-_library.define(f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]")
-ATTENTION = torch.ops.attn_rewrite.attention.default
-_FORWARD = torch.ops.attn_rewrite.attention_forward.default
-_BACKWARD = torch.ops.attn_rewrite.attention_backward.default
 
 
 def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) -> Tensor:
@@ -187,11 +181,10 @@ def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) 
     return tuple(_BACKWARD(*inputs, out, statistics, grad_out, wanted))
 
 
-_library.impl("attention", differentiable_attention, "CompositeImplicitAutograd")
-for _op, _real, _fake in (
-    ("attention_forward", _forward, _fake_forward),
-    ("attention_backward", _backward, _fake_backward),
-):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"attn_rewrite::{_op}", _fake, lib=_library)
+ATTENTION = define_composite_op(f"attention({_INPUTS}) -> Tensor", differentiable_attention)
+_FORWARD = define_opaque_op(
+    f"attention_forward({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward
+)
+_BACKWARD = define_opaque_op(
+    f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]", _backward, _fake_backward
+)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import ambient, operators
+from attn_rewrite.internals.library import define_composite_op, define_opaque_op
 from attn_rewrite.kernels.chunked import run
 from attn_rewrite.kernels.chunked.plan import Plan, default_budget, plan_for
 from attn_rewrite.kernels.chunked.program import Program, device_of
@@ -18,11 +19,6 @@ from attn_rewrite.spec.expr import widened
 
 # A budget of 0 stands for the default, which is chosen where the op runs.
 _INPUTS = "str program, Tensor[] inputs, SymInt[] sizes, int budget"
-_library = torch.library.Library("attn_rewrite", "FRAGMENT")
-_library.define(f"chunked({_INPUTS}) -> Tensor")
-_library.define(f"chunked_forward({_INPUTS}) -> Tensor")
-_library.define(f"chunked_backward({_INPUTS}, Tensor grad, int[] wanted) -> Tensor[]")
-_ops = torch.ops.attn_rewrite
 
 
 def chunked(
@@ -31,7 +27,7 @@ def chunked(
     """Run `program` in blocks, differentiably."""
     # What the original detaches gets no gradient, which an optimiser tells from a zero one.
     inputs = [x if n in program.differentiable else x.detach() for n, x in enumerate(inputs)]
-    return _ops.chunked.default(program.literal, inputs, list(sizes), budget)
+    return _CHUNKED(program.literal, inputs, list(sizes), budget)
 
 
 def whole(program: Program, sizes: Sequence[int], *inputs: Tensor) -> Tensor:
@@ -87,7 +83,7 @@ class _Chunked(torch.autograd.Function):
         ctx.settings = literal, sizes, budget = settings
         ctx.save_for_backward(*map(ambient.saveable, inputs))
         ctx.set_materialize_grads(False)
-        return _ops.chunked_forward.default(literal, inputs, sizes, budget)
+        return _FORWARD(literal, inputs, sizes, budget)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -103,14 +99,11 @@ class _Chunked(torch.autograd.Function):
 
 def _gradients(settings: Any, wanted: list[int], grad: Tensor, *inputs: Tensor) -> list[Tensor]:
     literal, sizes, budget = settings
-    return _ops.chunked_backward.default(literal, inputs, sizes, budget, grad, wanted)
+    return _BACKWARD(literal, inputs, sizes, budget, grad, wanted)
 
 
-_library.impl("chunked", _chunked, "CompositeImplicitAutograd")
-for _op, _real, _fake in (
-    ("chunked_forward", _forward, _fake_forward),
-    ("chunked_backward", _backward, _fake_backward),
-):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"attn_rewrite::{_op}", _fake, lib=_library)
+_CHUNKED = define_composite_op(f"chunked({_INPUTS}) -> Tensor", _chunked)
+_FORWARD = define_opaque_op(f"chunked_forward({_INPUTS}) -> Tensor", _forward, _fake_forward)
+_BACKWARD = define_opaque_op(
+    f"chunked_backward({_INPUTS}, Tensor grad, int[] wanted) -> Tensor[]", _backward, _fake_backward
+)

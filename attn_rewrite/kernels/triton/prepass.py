@@ -12,6 +12,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from attn_rewrite.internals.library import define_opaque_op
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.derived import derived
 from attn_rewrite.kernels.triton import tiles
@@ -19,12 +20,6 @@ from attn_rewrite.kernels.triton.division import blocks_in
 from attn_rewrite.kernels.triton.masks import is_mapped, mask_of
 from attn_rewrite.spec import expr
 from attn_rewrite.spec.attention import Attention
-
-torch.library.define(
-    "attn_rewrite::block_map",
-    "(str spec, Tensor?[] operands, SymInt[] sizes, SymInt[] shape, Device device) -> Tensor",
-)
-BLOCK_MAP = torch.ops.attn_rewrite.block_map.default
 
 
 def with_block_map(problem: Problem) -> Problem:
@@ -47,7 +42,6 @@ def _reads(mask: Attention) -> tuple[frozenset[int], frozenset[int]]:
     return frozenset({-1, *loads}), derived(mask).visible.axes
 
 
-@torch.library.register_fake("attn_rewrite::block_map")
 def new_block_map(
     spec: str,
     operands: Sequence[Tensor | None],
@@ -63,7 +57,6 @@ def new_block_map(
     return torch.empty((*batch, length, 1), dtype=torch.int32, device=device)
 
 
-@torch.library.impl("attn_rewrite::block_map", "default")
 def _block_map(
     spec: str,
     operands: Sequence[Tensor | None],
@@ -80,4 +73,9 @@ def _block_map(
     return block_map
 
 
-torch.library.impl("attn_rewrite::block_map", "Autograd", torch.library.fallthrough_kernel)
+BLOCK_MAP = define_opaque_op(
+    "block_map(str spec, Tensor?[] operands, SymInt[] sizes, SymInt[] shape, Device device)"
+    " -> Tensor",
+    real=_block_map,
+    fake=new_block_map,
+)
