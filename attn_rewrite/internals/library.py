@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from attn_rewrite.internals.imports import after_import
+
 Function = Callable[..., Any]
 
 _library = torch.library.Library("attn_rewrite", "FRAGMENT")
@@ -28,6 +30,7 @@ def define_opaque_op(
     *,
     autograd: Function = torch.library.fallthrough_kernel,
     vmap: Function | None = None,
+    flops: Callable[..., int] | None = None,
 ) -> Any:
     """Define and return an op that no compiler looks into.
 
@@ -35,6 +38,7 @@ def define_opaque_op(
     fake: gives empty results with the shapes, strides and types of the real ones.
     autograd: runs first, where gradients may be recorded. By default the op records none.
     vmap: its rule under `torch.vmap`.
+    flops: from its arguments, what `FlopCounterMode` counts for it.
     """
     op = _define(schema)
     _library.impl(op, real, "CompositeExplicitAutograd")
@@ -42,6 +46,8 @@ def define_opaque_op(
     torch.library.register_fake(op, fake, lib=_library)
     if vmap is not None:
         torch.library.register_vmap(op, vmap, lib=_library)
+    if flops is not None:
+        _register_flops(op, flops)
     return op
 
 
@@ -49,3 +55,13 @@ def _define(schema: str) -> Any:
     _library.define(schema)
     name, _, overload = schema.partition("(")[0].partition(".")
     return getattr(getattr(torch.ops.attn_rewrite, name), overload or "default")
+
+
+def _register_flops(op: Any, flops: Callable[..., int]) -> None:
+    """Register the formula once the counter's module is imported, since that imports Triton."""
+
+    def register(module: Any) -> None:
+        decorator = module.register_flop_formula(op.overloadpacket, get_raw=True)
+        decorator(lambda *args, **_: flops(*args))  # the keyword is the op's result
+
+    after_import("torch.utils.flop_counter", register)

@@ -141,6 +141,14 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [*map(problem.new_gradient, _QKV), *rest]
 
 
+def _flops(*args: Any) -> int:
+    """Those of eager's products: two in forward and four in backward, hidden pairs included."""
+    _, problem, grad_out, _ = read_call(args)
+    pairs = math.prod(problem.q.shape[:-1]) * problem.keys
+    forward = 2 * pairs * (problem.q.shape[-1] + problem.v.shape[-1])
+    return forward if grad_out is None else 2 * forward
+
+
 def differentiable_attention(*args: Any) -> Tensor:
     """The body of the op `attention`."""
     kernel, spec, q, k, v, sink, operands, sizes, layout = args
@@ -183,8 +191,8 @@ def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) 
 
 ATTENTION = define_composite_op(f"attention({_INPUTS}) -> Tensor", differentiable_attention)
 _FORWARD = define_opaque_op(
-    f"attention_forward({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward
+    f"attention_forward({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward, flops=_flops
 )
 _BACKWARD = define_opaque_op(
-    f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]", _backward, _fake_backward
+    f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]", _backward, _fake_backward, flops=_flops
 )

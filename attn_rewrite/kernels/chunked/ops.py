@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_rewrite.internals import ambient, operators
+from attn_rewrite.internals import ambient, operators, symbolics
 from attn_rewrite.internals.library import define_composite_op, define_opaque_op
-from attn_rewrite.kernels.chunked import run
+from attn_rewrite.kernels.chunked import flops, run
 from attn_rewrite.kernels.chunked.plan import Plan, default_budget, plan_for
 from attn_rewrite.kernels.chunked.program import Program, device_of
 from attn_rewrite.kernels.derivatives import last_derivative
@@ -73,6 +73,12 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [inputs[n].new_empty(inputs[n].shape) for n in wanted]
 
 
+def _flops(*args: Any) -> int:
+    literal, _, sizes, _, *backward = args
+    wanted = tuple(backward[1]) if backward else None
+    return flops.count(Program.parse(literal), tuple(map(symbolics.hint, sizes)), wanted)
+
+
 def _chunked(literal: str, inputs: list[Tensor], sizes: list[int], budget: int) -> Tensor:
     return _Chunked.apply((literal, sizes, budget), *inputs)
 
@@ -103,7 +109,12 @@ def _gradients(settings: Any, wanted: list[int], grad: Tensor, *inputs: Tensor) 
 
 
 _CHUNKED = define_composite_op(f"chunked({_INPUTS}) -> Tensor", _chunked)
-_FORWARD = define_opaque_op(f"chunked_forward({_INPUTS}) -> Tensor", _forward, _fake_forward)
+_FORWARD = define_opaque_op(
+    f"chunked_forward({_INPUTS}) -> Tensor", _forward, _fake_forward, flops=_flops
+)
 _BACKWARD = define_opaque_op(
-    f"chunked_backward({_INPUTS}, Tensor grad, int[] wanted) -> Tensor[]", _backward, _fake_backward
+    f"chunked_backward({_INPUTS}, Tensor grad, int[] wanted) -> Tensor[]",
+    _backward,
+    _fake_backward,
+    flops=_flops,
 )
