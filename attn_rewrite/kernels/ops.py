@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -28,6 +28,7 @@ _INPUTS = (
     "Tensor[] operands, SymInt[] sizes, int[] layout"
 )
 _SAVED = "Tensor out, Tensor statistics, Tensor grad_out, int[] wanted"
+_WITH_COMPOSITE = {name for name, kernel in KERNELS.items() if kernel.composite}
 
 
 def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) -> Tensor:
@@ -36,16 +37,20 @@ def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) ->
     `order` lays the result's batch and query axes out in memory, by default as the queries' are.
     Each gradient is laid out as its input is, so that the views behind that input cost no copy.
     """
-    composite, p = kernel != "auto" and KERNELS[kernel].composite, problem
-    if composite and not _is_empty(p) and (out := composite(p)) is not None:
+    p, traced = problem, type(problem.q) is not Tensor
+    if not traced and kernel in _WITH_COMPOSITE and (out := _composite(kernel, p)) is not None:
         return out
     p = p if kernel == "auto" else KERNELS[kernel].prepare(p)
-    traced = type(p.q) is not Tensor
     strides = p.q.stride(), p.k.stride(), p.v.stride()
     q, k, v = map(_memory_order, map(_hints, strides) if traced else strides)
     inputs = p.q, p.k, p.v, p.sink, list(p.operands), list(p.sizes), [*(order or q), *q, *k, *v]
-    call = ATTENTION if traced else differentiable_attention
+    call = ATTENTION if traced else _differentiable_op
     return call(kernel, p.spec.literal, *inputs)
+
+
+def body_for(kernel: str) -> Callable[..., Tensor]:
+    """What the op `attention` does for calls that name this kernel, without the dispatcher."""
+    return _composite_or_op if kernel in _WITH_COMPOSITE else _differentiable_op
 
 
 def read_call(args: Sequence[Any]) -> tuple[str, Problem, Tensor | None, Sequence[int]]:
@@ -149,8 +154,27 @@ def _flops(*args: Any) -> int:
     return forward if grad_out is None else 2 * forward
 
 
-def differentiable_attention(*args: Any) -> Tensor:
-    """The body of the op `attention`."""
+def _composite(name: str, problem: Problem) -> Tensor | None:
+    composite = KERNELS[name].composite
+    return composite(problem) if composite and not _is_empty(problem) else None
+
+
+def _composite_or_op(*args: Any) -> Tensor:
+    """The kernel's composite, laid out as the op's result is, or the op if that leaves the call.
+
+    A graph holds `attention` and not the composite, so this is decided where the call runs or is
+    compiled, inside any `sdpa_kernel` context.
+    """
+    name, problem, _, _ = read_call(args)
+    out = _composite(name, problem)
+    if out is None:
+        return _differentiable_op(*args)
+    order = problem.order("out")
+    return out.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+
+
+def _differentiable_op(*args: Any) -> Tensor:
+    """`attention_forward`, with `attention_backward` for its gradients."""
     kernel, spec, q, k, v, sink, operands, sizes, layout = args
     tensors = q, k, v, sink, *operands
     if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):
@@ -189,7 +213,9 @@ def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) 
     return tuple(_BACKWARD(*inputs, out, statistics, grad_out, wanted))
 
 
-ATTENTION = define_composite_op(f"attention({_INPUTS}) -> Tensor", differentiable_attention)
+ATTENTION = define_composite_op(
+    f"attention({_INPUTS}) -> Tensor", lambda *args: body_for(args[0])(*args)
+)
 _FORWARD = define_opaque_op(
     f"attention_forward({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward, flops=_flops
 )

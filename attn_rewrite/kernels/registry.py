@@ -2,11 +2,13 @@
 
 from attn_rewrite.kernels import sdpa
 from attn_rewrite.kernels.cpu import kernel as cpu
+from attn_rewrite.kernels.determinism import without_atomics_on_request
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.kernels.triton import kernel as triton
 
-KERNELS = {kernel.name: kernel for kernel in (triton.KERNEL, cpu.KERNEL, sdpa.KERNEL, tiled.KERNEL)}
+_ALL = without_atomics_on_request(triton.KERNEL), cpu.KERNEL, sdpa.KERNEL, tiled.KERNEL
+KERNELS = {kernel.name: kernel for kernel in _ALL}
 CHOICES = ("auto", *KERNELS)
 
 

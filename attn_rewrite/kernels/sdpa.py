@@ -1,7 +1,8 @@
 """PyTorch's own fused kernels, for the specs that they compute exactly."""
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from attn_rewrite.internals import ambient, operators, symbolics
+from attn_rewrite.internals import ambient, operators, switches, symbolics
 from attn_rewrite.kernels.cpu import kernel as cpu
 from attn_rewrite.kernels.kernel import Kernel, Speed
 from attn_rewrite.kernels.problem import Gradients, Problem, size_of, spread, summed
 from attn_rewrite.kernels.schedule.evaluate import Evaluator
 from attn_rewrite.kernels.tiled import kernel as tiled
+from attn_rewrite.kernels.triton import kernel as triton
 from attn_rewrite.kernels.triton import tiles
 from attn_rewrite.spec.algebra import assuming, call, const
 from attn_rewrite.spec.attention import Attention, scale_of
@@ -80,14 +82,21 @@ def obstacle(problem: Problem) -> str | None:
         return "its causal GPU kernels need as many queries as keys"
     if symbolics.known(math.prod(problem.batch[:-1]) > 65535):
         return "the batch is too large for its GPU kernels"
-    if _backend(problem) == SDPBackend.MATH.value:
-        return "on this card PyTorch would store the scores"
+    return backend_obstacle(problem)
+
+
+def backend_obstacle(problem: Problem) -> str | None:
+    """Why PyTorch's public call would not run a fused kernel now, or None if it would."""
+    if _backend(problem) in (SDPBackend.MATH.value, SDPBackend.ERROR.value):
+        return "PyTorch has no fused kernel for it on this card, or `sdpa_kernel` allows none"
     return None
 
 
 def speed(problem: Problem) -> Speed:
     """cuDNN leads where PyTorch prefers it, but it plans anew for each length."""
     q, lengths = problem.q, (problem.queries, problem.keys)
+    if _would_only_warn(q):
+        return Speed.UNSUITED
     decodes = type(q) is Tensor and problem.queries < 128  # called by name, with a growing cache
     fixed = all(isinstance(n, int) for n in lengths) and not decodes
     if not (q.is_cuda and q.itemsize == 2 and fixed):
@@ -96,18 +105,28 @@ def speed(problem: Problem) -> Speed:
     return Speed.VENDOR if is_cudnn else Speed.LIBRARY
 
 
+def _would_only_warn(q: Tensor) -> bool:
+    """Whether `warn_only` lets PyTorch's backward warn and vary, where eager's does neither."""
+    return switches.is_warn_only() and switches.is_deterministic() and q.is_cuda
+
+
 def on_gpu(problem: Problem) -> Tensor | None:
     return through_public_call(problem) if problem.q.is_cuda else None
 
 
-def through_public_call(problem: Problem) -> Tensor:
-    """It picks the vendor's kernel, and has its own backward."""
+def through_public_call(problem: Problem) -> Tensor | None:
+    """PyTorch's call, which picks the vendor's kernel and has its own backward.
+
+    None if PyTorch's switches now rule it out. They may have changed since this kernel was chosen.
+    """
+    if backend_obstacle(problem) or _would_only_warn(problem.q):
+        return None
     form = _form(problem.spec)
     assert form is not None
     q, k, v = _four_axes(problem)
     if _is_grouped(q, k) and q.dtype == torch.float32:  # only half precision takes groups
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    with torch.autocast(q.device.type, enabled=False):
+    with operators.no_autocast():
         out = F.scaled_dot_product_attention(
             q, k, v, is_causal=form.causal, scale=form.scale, enable_gqa=_is_grouped(q, k)
         )
@@ -120,15 +139,19 @@ def _is_grouped(q: Tensor, k: Tensor) -> bool:
 
 
 def _backend(problem: Problem) -> int | None:
-    """The kernel that PyTorch would pick. None if the card is not here."""
+    """The kernel that PyTorch would pick under the present switches. None if the card is not here."""
     q, k, form = problem.q, problem.k, _form(problem.spec)
     grouped = _is_grouped(q, k) and q.itemsize == 2
     sizes = map(symbolics.hint, (problem.queries, problem.keys, q.shape[-1]))
-    return _asked(q.device, q.dtype, *sizes, bool(form and form.causal), grouped)
+    if type(q) is not Tensor:  # the answer is about to be built into a graph
+        switches.guard_on_sdpa_switches()
+    causal = bool(form and form.causal)
+    return _asked(switches.sdpa_switches(), q.device, q.dtype, *sizes, causal, grouped)
 
 
 @lru_cache(1024)
 def _asked(
+    _switches: Hashable,  # PyTorch reads them itself; here they key the cache
     device: torch.device,
     dtype: torch.dtype,
     queries: int,
@@ -140,14 +163,20 @@ def _asked(
     """PyTorch answers only for real tensors. One row, repeated, is enough of each."""
     if not tiles.is_present(device):
         return None
-    with ambient.neutral():
+    with ambient.neutral(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of why each kernel is unfit, where all are
         row = torch.empty(width, dtype=dtype, device=device, requires_grad=True)
         q, k = row.expand(1, 2, queries, width), row.expand(1, 2 - grouped, keys, width)
-        return operators.sdpa_backend(q, k, k, is_causal=causal, enable_gqa=grouped)
+        try:
+            return operators.sdpa_backend(q, k, k, is_causal=causal, enable_gqa=grouped)
+        except RuntimeError:
+            return SDPBackend.ERROR.value
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    """On the CPU."""
+    """PyTorch's CPU kernel. A GPU comes here only with what `through_public_call` left."""
+    if not (problem.q.is_cpu and switches.is_flash_enabled()):
+        return _exact(problem).forward(problem)
     q, k, v = _four_axes(problem)
     turn, arguments = _call(problem)
     out, logsumexp = operators.cpu_flash(turn(q), k, v, **arguments)
@@ -163,8 +192,12 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def backward(
     problem: Problem, out: Tensor, statistics: Tensor, grad_out: Tensor, wanted: Sequence[int]
 ) -> Gradients:
+    """It follows forward, whatever `sdpa_kernel` allows by now."""
+    shift, total = statistics
+    if not (problem.q.is_cpu and (total == 1).all()):  # forward handed the call on
+        return _exact(problem).backward(problem, out, statistics, grad_out, wanted)
     q, k, v = _four_axes(problem)
-    logsumexp = (statistics[0] + statistics[1].log()).view(q.shape[:-1])
+    logsumexp = shift.view(q.shape[:-1])
     # One float32 logsumexp is too coarse for float64, and for large scores.
     coarse = q.dtype == torch.float64 or not logsumexp.abs().max().item() < 100
     if wanted or coarse or not k.sum(dtype=torch.float32).isfinite():  # a mask may erase a NaN key
@@ -192,8 +225,9 @@ def workspace(problem: Problem, grad_out: Tensor | None, wanted: Sequence[int]) 
 
 
 def _exact(problem: Problem) -> Kernel:
-    """For the rows that PyTorch's CPU kernel does not answer as eager does."""
-    return tiled.KERNEL if cpu.obstacle(problem) else cpu.KERNEL
+    """The kernel for when PyTorch's is switched off, or would not answer as eager does."""
+    generated = cpu.KERNEL if problem.q.is_cpu else triton.KERNEL
+    return tiled.KERNEL if generated.obstacle(problem) else generated
 
 
 def _four_axes(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:

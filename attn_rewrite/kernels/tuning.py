@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from attn_rewrite.internals import compilers
+from attn_rewrite.internals.switches import is_deterministic
 from attn_rewrite.kernels.kernel import Speed, Tuning
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.problem import Problem
@@ -34,8 +35,11 @@ class Choice(NamedTuple):
 def timed(problem: Problem, trains: bool, requested: str = "auto") -> dict[Choice, float]:
     """Seconds for each choice that ran, the fastest first.
 
-    Each kernel is tried as shipped, and then with one knob after another turned.
+    Each kernel is tried as shipped, and then with one knob after another turned. Under
+    `torch.use_deterministic_algorithms` none is: another winner would round differently.
     """
+    if is_deterministic():
+        return {}
     times: dict[Choice, float] = {}
     for name, kernel in KERNELS.items():
         suited = requested == "auto" and kernel.speed(problem) > Speed.UNSUITED
@@ -83,7 +87,9 @@ class Memo:
         self.path = Path(compilers.cache_directory(), "attn_rewrite", f"{name}.json")
 
     def recalled(self) -> Sequence[Choice]:
-        """Empty if there is none."""
+        """Empty if there is none, or if results must not depend on an earlier run's timing."""
+        if is_deterministic():
+            return []
         try:
             kernel, tuning = json.loads(self.path.read_text())
             return [Choice(KERNELS[kernel].name, tuple(map(int, tuning)))]

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from attn_rewrite.graph import nodes, views
 from attn_rewrite.kernels.keeping import snapshot
-from attn_rewrite.kernels.ops import ATTENTION, differentiable_attention
+from attn_rewrite.kernels.ops import ATTENTION, body_for
 from attn_rewrite.kernels.triton.prepass import BLOCK_MAP
 from attn_rewrite.recording.inputs import private_copy
 from attn_rewrite.recording.running import thread
@@ -25,7 +25,7 @@ def launcher(module: GraphModule) -> Callable[..., Tensor]:
         elif node.target is snapshot:  # there is no compiler to hide it from
             node.target = private_copy
         elif node.target is ATTENTION:  # the dispatcher would only hand the call back
-            node.target = differentiable_attention
+            node.target = body_for(str(node.args[0]))
         elif node.target is BLOCK_MAP:
             node.target = _shared_block_map
     module.recompile()

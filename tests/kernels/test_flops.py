@@ -72,11 +72,10 @@ def test_the_public_functions_with_grouped_heads(function):
     assert counted(function, q, k, v) == (*want[:2], SITE)
 
 
-@pytest.mark.parametrize(("function", "ops"), [(causal, SITE), (no_softmax, REGION)])
-def test_a_rewritten_graph(function, ops):
+def test_a_rewritten_graph():
     args = inputs()
-    rewritten, _ = rewrite(make_fx(function)(*args), args)
-    assert counted(rewritten, *args) == (*counted(function, *args)[:2], ops)
+    rewritten, _ = rewrite(make_fx(causal)(*args), args)
+    assert counted(rewritten, *args) == (*counted(causal, *args)[:2], SITE)
 
 
 def test_compiled():

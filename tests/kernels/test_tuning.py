@@ -8,6 +8,7 @@ from attn_rewrite.kernels.registry import KERNELS
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.kernels.triton import tiles
 from tests.kernels.cases import CASES
+from tests.kernels.test_determinism import deterministic
 from tests.support import assert_fused, plain, qkv
 
 
@@ -42,6 +43,13 @@ def test_the_fastest_must_be_right(timings, monkeypatch):
     wrong = tiled.KERNEL._replace(forward=lambda problem: [2 * x for x in tiled.forward(problem)])
     monkeypatch.setitem(KERNELS, "tiled", wrong)
     assert tuned() == "sdpa"
+
+
+def test_no_timing_decides_what_must_repeat(timings):
+    assert tuned() == "tiled"
+    timings.clear()
+    with deterministic():
+        assert (tuned(), tuned(38), timings) == ("cpu", "cpu", [])
 
 
 def test_nothing_is_timed_by_default(timings):
