@@ -139,7 +139,7 @@ def _is_grouped(q: Tensor, k: Tensor) -> bool:
 
 
 def _backend(problem: Problem) -> int | None:
-    """The kernel that PyTorch would pick under the present switches. None if the card is not here."""
+    """The kernel that PyTorch would pick under its switches now. None if the card is not here."""
     q, k, form = problem.q, problem.k, _form(problem.spec)
     grouped = _is_grouped(q, k) and q.itemsize == 2
     sizes = map(symbolics.hint, (problem.queries, problem.keys, q.shape[-1]))

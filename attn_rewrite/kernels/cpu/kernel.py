@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from attn_rewrite.internals import symbolics
+from attn_rewrite.internals import locks, symbolics
 from attn_rewrite.kernels.kernel import Kernel, Speed
 from attn_rewrite.kernels.problem import Gradients, Problem
 from attn_rewrite.spec.expr import dtype_name
@@ -19,6 +19,7 @@ _OPERANDS = _FLOATS | {torch.float64, torch.bool, torch.uint8}
 _OPERANDS |= {torch.int8, torch.int16, torch.int32, torch.int64}
 _MATRIX_UNITS = {torch.bfloat16: "amx-bf16", torch.float16: "amx-fp16"}
 WIDEST = 1024  # beyond this, a block of queries outgrows the cache
+_importing = locks.fork_safe_lock()  # a child would wait for ever for a half-imported module
 
 
 def obstacle(problem: Problem) -> str | None:
@@ -72,7 +73,8 @@ def is_sparse(problem: Problem) -> bool:
 
 @cache
 def _module(name: str) -> ModuleType:
-    return import_module(f"{__package__}.{name}")
+    with _importing:
+        return import_module(f"{__package__}.{name}")
 
 
 @cache

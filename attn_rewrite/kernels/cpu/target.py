@@ -1,13 +1,17 @@
 """The processor to compile for, and compiling for it."""
 
 import contextlib
-import threading
 from functools import cache
 from typing import Any, NamedTuple
 
 from llvmlite import binding as llvm
 
-_lock = threading.Lock()  # LLVM's default context is not thread-safe
+from attn_rewrite.internals import locks, threads
+
+_lock = locks.fork_safe_lock()  # LLVM's default context is not thread-safe
+# llvmlite takes this one for each call, also to free a kernel, which any thread may do.
+with contextlib.suppress(AttributeError):  # it is private
+    locks.make_forks_wait_for(llvm.ffi.lib._lock._lock)
 
 
 class Target(NamedTuple):
@@ -61,6 +65,10 @@ class Executable:
             self._engine = llvm.create_mcjit_compiler(*_optimised(module, target))
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address(name)
+
+    def run(self, shares: int, arguments: int) -> None:
+        """Call it on PyTorch's threads. It stays alive meanwhile, even if its cache drops it."""
+        threads.run(self.address, shares, arguments)
 
 
 def assembly(module: Any, target: Target) -> str:
