@@ -1,5 +1,6 @@
 """Letting the machine choose: timing a few kernels and settings on a real problem."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -22,6 +23,7 @@ from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.registry import KERNELS
 
 ROUNDS = 5
+MOST_MEMOS = 4096
 
 
 class Choice(NamedTuple):
@@ -97,10 +99,15 @@ class Memo:
             return []
 
     def keep(self, choice: Choice) -> None:
+        """Save `choice`, and delete the memos that have gone unused for longest."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_suffix(f".{os.getpid()}")
         partial.write_text(json.dumps(choice))
         partial.replace(self.path)
+        with contextlib.suppress(FileNotFoundError):  # another process is deleting them too
+            memos = sorted(self.path.parent.glob("*.json"), key=os.path.getmtime)
+            for path in memos[:-MOST_MEMOS]:
+                path.unlink()
 
 
 def _machine(device: torch.device) -> tuple[object, ...]:

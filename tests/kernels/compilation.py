@@ -5,16 +5,19 @@
 It prints JSON.
 """
 
+import gc
 import itertools
 import json
 import re
 import sys
+import weakref
 from dataclasses import replace
 from unittest import mock
 
 import torch
+import triton
 
-from attn_rewrite.kernels.triton import hazards, kernel, tiles
+from attn_rewrite.kernels.triton import hazards, kernel, script, tiles
 from bench import compiler_report, launching
 from bench.variants import problem_of
 from tests.kernels import driver, operations
@@ -90,6 +93,43 @@ def stored_dropout(family):
             kernel.dropout(x, p, torch.tensor(1))
     in_vectors = all(re.search(r"st\.global\.v[248]", x.binary.asm["ptx"]) for x in attempts)
     return len(attempts), len({x.binary.hash for x in attempts}), in_vectors
+
+
+def evictions():
+    """With room for two binaries, which are loaded after each step, and at each wait for the card.
+
+    They are numbered as they are compiled. The first is launched into a CUDA graph.
+    """
+    binaries, waits = [], []
+
+    def loaded():
+        gc.collect()
+        return [n for n, binary in enumerate(binaries) if binary()]
+
+    def drop(rank, capturing=False):
+        """Each rank needs its own binary."""
+        with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: capturing):
+            kernel.dropout(torch.zeros([3] * rank)[(slice(2),) * rank], 0.1, seed)
+        return loaded()
+
+    def noted(*arguments, **options):
+        binaries.append(weakref.ref(binary := compile_(*arguments, **options)))
+        return binary
+
+    seed = torch.tensor(1)
+    with driver.card("sm_90"), driver.counted(most=2):
+        compile_ = triton.compile
+        with (
+            mock.patch.object(triton, "compile", noted),
+            mock.patch.object(torch.cuda, "is_initialized", lambda: True),
+            mock.patch.object(torch.cuda, "synchronize", lambda device: waits.append(loaded())),
+        ):
+            steps = {"with scripts": [drop(n, capturing=n == 2) for n in range(2, 6)][-1]}
+            script._scripts.clear()
+            steps["without"] = loaded()
+            steps["while capturing"] = drop(6, capturing=True)
+            steps["afterwards"] = drop(7)
+    return steps | {"waits": waits}
 
 
 def report(kind):

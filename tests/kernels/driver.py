@@ -4,9 +4,9 @@ CPU tensors stand in for the card's. The process must use neither Triton's inter
 """
 
 import re
-from collections import defaultdict
 from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from functools import lru_cache
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -107,19 +107,26 @@ def watched():
         yield attempts
 
 
+class _Idle:
+    """A binary whose launches do nothing."""
+
+    def __getitem__(self, grid):
+        return lambda *arguments: None
+
+
 @contextmanager
-def counted():
+def counted(most=compiled.MOST_BINARIES):
     """A list of the names of the kernels that would be compiled. None is, and none is launched."""
     names = []
 
     def note(source, options):
         names.append(source.name)
-        return defaultdict(lambda: lambda *arguments: None)
+        return _Idle()
 
     with (
         mock.patch.object(triton, "compile", note),
         mock.patch.object(hazards, "check", lambda binary: None),
-        mock.patch.object(compiled, "_binaries", {}),
+        mock.patch.object(compiled, "_binary", lru_cache(most)(compiled._binary.__wrapped__)),
         mock.patch.object(script, "_scripts", {}),
     ):
         yield names

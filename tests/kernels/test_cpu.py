@@ -13,7 +13,7 @@ import torch
 
 from attn_rewrite import flash_attention
 from attn_rewrite.kernels.cpu import launch, plan, target
-from attn_rewrite.kernels.cpu.build import build
+from attn_rewrite.kernels.cpu.build import build, generate
 from attn_rewrite.kernels.cpu.target import Target
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.registry import choose
@@ -128,7 +128,8 @@ def assemblies(problem, wanted, processor, monkeypatch):
     found = []
 
     def compile_only(plan, tensors):
-        found.append(target.assembly(launch._prepared(plan, tensors)[0].module, processor))
+        module, _ = generate(launch._prepared(plan, tensors)[0].variant)
+        found.append(target.assembly(module, processor))
 
     monkeypatch.setattr(target, "host", lambda: processor)
     monkeypatch.setattr(launch, "_run", compile_only)

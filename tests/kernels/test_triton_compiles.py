@@ -92,6 +92,16 @@ def test_a_second_process_finds_the_same_kernels_and_no_others(tmp_path):
     assert set(second[:3]).isdisjoint(first)
 
 
+def test_a_binary_is_unloaded_only_when_nothing_can_launch_it():
+    assert compiled("evictions") == {
+        "with scripts": [0, 1, 2, 3],
+        "without": [0, 1, 2, 3],  # launches of 1 may still be queued
+        "while capturing": [0, 1, 2, 3, 4],
+        "waits": [[0, 1, 2, 3, 4]],
+        "afterwards": [0, 3, 4, 5],  # 3 has just been evicted, and goes at the next wait
+    }
+
+
 def test_a_sweep_of_lengths_compiles_few_kernels():
     counts = compiled("compilations").values()
     assert all(0 < n <= most for n, most in zip(counts, (3, 6, 12), strict=True)), counts

@@ -131,6 +131,20 @@ def test_tiles_shrink_until_they_fit_and_stay_shrunk(monkeypatch, triton_device)
     assert len(tried) == 1
 
 
+def test_few_shrunk_tiles_are_remembered(monkeypatch, triton_device):
+    original = script.launcher
+
+    def short_of_memory(kernel, grid, arguments, options):
+        if getattr(arguments[-1], "own", 0) > 16:
+            raise OutOfResources(2, 1, "shared memory")
+        return original(kernel, grid, arguments, options)
+
+    monkeypatch.setattr(script, "launcher", short_of_memory)
+    monkeypatch.setattr(launch, "_replacements", dict.fromkeys(range(1024)))
+    check("triton", replace(CASES["causal"], queries=20, keys=20).problem(triton_device))
+    assert 0 < len(launch._replacements) < 1024
+
+
 def test_tiles_that_fault_are_never_launched(launches, monkeypatch, triton_device):
     if tiles.card_of(torch.device(triton_device)).family != "sm_90":
         pytest.skip("needs Hopper")

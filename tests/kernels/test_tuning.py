@@ -1,5 +1,7 @@
 """Under max-autotune the machine chooses the kernel, once."""
 
+import os
+
 import pytest
 import torch
 
@@ -37,6 +39,15 @@ def test_the_fastest_is_kept_on_disk(timings, tmp_path):
     (saved,) = tmp_path.rglob("*.json")
     saved.write_text("{")
     assert [tuned(), tuned(38), len(timings)] == ["tiled", "tiled", 9]
+
+
+def test_the_memos_unused_for_longest_are_deleted(timings, monkeypatch):
+    monkeypatch.setattr(tuning, "MOST_MEMOS", 2)
+    memos = [tuning.Memo(CASES["causal"].problem(stretch=n), False, "auto") for n in (1, 2, 3)]
+    for moment, n in enumerate((0, 1, 0, 2)):
+        memos[n].keep(tuning.Choice("cpu"))
+        os.utime(memos[n].path, (moment, moment))
+    assert [bool(memo.recalled()) for memo in memos] == [True, False, True]
 
 
 def test_the_fastest_must_be_right(timings, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attn_rewrite.internals import dispatch, threads
+from attn_rewrite.internals import dispatch
 from attn_rewrite.kernels.cpu import target
 from attn_rewrite.kernels.cpu.arguments import BLOCK, Scratch, Variant, packed
 from attn_rewrite.kernels.cpu.build import Build, build
@@ -202,7 +202,7 @@ def _run(plan: Plan, tensors: Tensors) -> None:
     space = _new_scratch(tensors["q"], plan.threads * scratch.total)
     numbers = [space.data_ptr(), *scratch[1:], *plan.numbers]
     arguments = packed(numbers, tensors)
-    threads.run(kernel.executable.address, plan.threads, arguments.buffer_info()[0])
+    kernel.executable.run(plan.threads, arguments.buffer_info()[0])
 
 
 def _new_scratch(like: Tensor, size: int) -> Tensor:

@@ -6,6 +6,7 @@ another for every integer that becomes 1 or a multiple of 16.
 
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import triton
@@ -16,6 +17,7 @@ from triton.runtime.jit import mangle_type
 from attn_rewrite.kernels.triton import hazards
 from attn_rewrite.kernels.triton.arguments import VECTOR, Known
 from attn_rewrite.kernels.triton.pointwise import INTERPRETED
+from attn_rewrite.kernels.triton.unloading import Lease, unload_retired
 
 Path = tuple[int, ...]  # an argument's position, then the positions within its tuples
 
@@ -25,7 +27,7 @@ Path = tuple[int, ...]  # an argument's position, then the positions within its 
 # Nor may its library flush tiny results to zero, as PyTorch's does not.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
-_binaries: dict[tuple[object, ...], Any] = {}
+MOST_BINARIES = 512  # besides those that scripts still launch
 
 
 def launcher(
@@ -33,7 +35,10 @@ def launcher(
 ) -> Callable[..., None]:
     """Each call must give tensors of the types and alignment in `arguments`, and its integers."""
     if not INTERPRETED:
-        return compiled(kernel, arguments, _OPTIONS | options)[(*grid, 1, 1)[:3]]
+        lease = compiled(kernel, arguments, _OPTIONS | options)
+        run = lease.binary[(*grid, 1, 1)[:3]]
+        run.lease = lease  # so the binary stays loaded for as long as it can be launched
+        return run
 
     def interpret(*given: object) -> None:
         with warnings.catch_warnings():  # NumPy warns of every infinity
@@ -43,7 +48,7 @@ def launcher(
     return interpret
 
 
-def compiled(kernel: Any, arguments: tuple[object, ...], options: dict[str, Any]) -> Any:
+def compiled(kernel: Any, arguments: tuple[object, ...], options: dict[str, Any]) -> Lease:
     """The binary for the current device."""
     constants: dict[Path, object] = {}
     multiples: dict[Path, int] = {}
@@ -66,11 +71,19 @@ def compiled(kernel: Any, arguments: tuple[object, ...], options: dict[str, Any]
 
     types = type_of(arguments, ())
     device = triton.runtime.driver.active.get_current_device()
-    key = (kernel, device, types, *constants.items(), *multiples.items(), *options.items())
-    if key not in _binaries:
-        hints = {path: [["tt.divisibility", unit]] for path, unit in multiples.items()}
-        signature = dict(zip(kernel.arg_names, types, strict=True))
-        binary = triton.compile(ASTSource(kernel, signature, constants, hints), options=options)
-        hazards.check(binary)
-        _binaries[key] = binary
-    return _binaries[key]
+    settings = (tuple(x.items()) for x in (constants, multiples, options))
+    return _binary(kernel, device, types, *settings)
+
+
+@lru_cache(MOST_BINARIES)
+def _binary(
+    kernel: Any, device: int, types: tuple[Any, ...], constants: Any, multiples: Any, options: Any
+) -> Lease:
+    """Compile and check a binary. The last three arguments are the items of dictionaries."""
+    unload_retired()
+    hints = {path: [["tt.divisibility", unit]] for path, unit in multiples}
+    signature = dict(zip(kernel.arg_names, types, strict=True))
+    source = ASTSource(kernel, signature, dict(constants), hints)
+    binary = triton.compile(source, options=dict(options))
+    hazards.check(binary)
+    return Lease(binary, device)

@@ -25,6 +25,7 @@ from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import QUERY_AXIS
 
 _LONG = 1024
+_MOST_REPLACEMENTS = 1024
 
 # The tiles to use in place of those of a plan that could not be launched
 _replacements: dict[tuple[Plan, torch.device, torch.dtype, torch.dtype], Tiles] = {}
@@ -169,6 +170,8 @@ class Walker:
             fits = isinstance(error, MiscompiledError)
             if (other := self.tiles.without_wgmma() if fits else self.tiles.smaller()) is None:
                 raise
+            if len(_replacements) >= _MOST_REPLACEMENTS:  # each is found again when it is needed
+                _replacements.clear()
             _replacements[(plan, *self._setting)] = other
             raise RewriteError from error
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import weakref
 from functools import lru_cache
 from typing import Any
 
@@ -76,13 +77,25 @@ def program_of(spec: Attention, wanted: tuple[int, ...] | None, wide: bool) -> P
 
 def jitted(module: Module) -> dict[str, Any]:
     """The module's functions, as Triton functions."""
-    source = module.source
-    # Triton reads a function's source through `inspect`, which asks `linecache`.
-    filename = f"<attention {_digest(source)}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    source = _sources.get(module.source) or _Source(module.source)
+    # The functions keep their globals alive, and through those their source.
+    names = vars(pointwise) | vars(scatter) | {"__source__": source}
     definitions: dict[str, Any] = {}
-    exec(compile(source, filename, "exec"), vars(pointwise) | vars(scatter), definitions)
+    exec(compile(module.source, source.filename, "exec"), names, definitions)
     return {name: triton.jit(function) for name, function in definitions.items()}
+
+
+class _Source:
+    """Keeps generated text in `linecache` while it lives. Triton reads it from there."""
+
+    def __init__(self, text: str) -> None:
+        self.filename = f"<attention {_digest(text)}>"
+        linecache.cache[self.filename] = (len(text), None, text.splitlines(True), self.filename)
+        weakref.finalize(self, linecache.cache.pop, self.filename, None)
+        _sources[text] = self
+
+
+_sources: weakref.WeakValueDictionary[str, _Source] = weakref.WeakValueDictionary()
 
 
 def _digest(text: str) -> str:

@@ -16,9 +16,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from attn_rewrite.kernels.triton.arguments import VECTOR
 from attn_rewrite.kernels.triton.compiled import launcher
 from attn_rewrite.kernels.triton.pointwise import INTERPRETED
+from attn_rewrite.kernels.triton.unloading import is_capturing
 
 _MAX_SCRIPTS = 1024
 _scripts: dict[tuple[object, ...], "Script"] = {}
+_captured: set["Script"] = set()  # a CUDA graph may launch their binaries at any later time
 
 
 class RewriteError(Exception):
@@ -99,6 +101,8 @@ def replay(write: Callable[..., Any], facts: tuple[Any, ...], given: Sequence[Te
                 _scripts[key] = script
             except RewriteError:
                 continue
+        if is_capturing():
+            _captured.add(script)
         return script(given)
 
 
