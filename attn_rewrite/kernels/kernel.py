@@ -36,7 +36,7 @@ class Kernel(NamedTuple):
     workspace: Callable[[Problem, Tensor | None, Sequence[int]], int]
     # Whether it visits a problem's pairs one by one, and not in blocks. None if it never does.
     is_sparse: Callable[[Problem], bool] | None = None
-    # Differentiable PyTorch code to run in place of the op. It returns None to leave a problem.
+    # Differentiable PyTorch code to run in place of `forward`. It returns None to leave a problem.
     composite: Callable[[Problem], Tensor | None] | None = None
     # Runs ahead of the op, in the graph. It may append operands, which layers can then share.
     prepare: Callable[[Problem], Problem] = lambda problem: problem

@@ -193,7 +193,7 @@ def backward(
     problem: Problem, out: Tensor, statistics: Tensor, grad_out: Tensor, wanted: Sequence[int]
 ) -> Gradients:
     """It follows forward, whatever `sdpa_kernel` allows by now."""
-    shift, total = statistics
+    shift, total = statistics.unbind()
     if not (problem.q.is_cpu and (total == 1).all()):  # forward handed the call on
         return _exact(problem).backward(problem, out, statistics, grad_out, wanted)
     q, k, v = _four_axes(problem)
