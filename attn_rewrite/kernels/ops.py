@@ -5,7 +5,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import ambient, operators, symbolics
+from attn_rewrite.internals.library import define_composite_op, define_opaque_op
 from attn_rewrite.kernels.bounds import check_bounds, wary_if_lifted
 from attn_rewrite.kernels.derivatives import last_derivative
 from attn_rewrite.kernels.kernel import Kernel
@@ -27,13 +28,7 @@ _INPUTS = (
     "Tensor[] operands, SymInt[] sizes, int[] layout"
 )
 _SAVED = "Tensor out, Tensor statistics, Tensor grad_out, int[] wanted"
-_library = torch.library.Library("attn_rewrite", "FRAGMENT")
-_library.define(f"attention({_INPUTS}) -> Tensor")
-_library.define(f"attention_forward({_INPUTS}) -> (Tensor, Tensor)")
-_library.define(f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]")
-ATTENTION = torch.ops.attn_rewrite.attention.default
-_FORWARD = torch.ops.attn_rewrite.attention_forward.default
-_BACKWARD = torch.ops.attn_rewrite.attention_backward.default
+_WITH_COMPOSITE = {name for name, kernel in KERNELS.items() if kernel.composite}
 
 
 def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) -> Tensor:
@@ -42,16 +37,20 @@ def attend(kernel: str, problem: Problem, order: Sequence[int] | None = None) ->
     `order` lays the result's batch and query axes out in memory, by default as the queries' are.
     Each gradient is laid out as its input is, so that the views behind that input cost no copy.
     """
-    composite, p = kernel != "auto" and KERNELS[kernel].composite, problem
-    if composite and not _is_empty(p) and (out := composite(p)) is not None:
+    p, traced = problem, type(problem.q) is not Tensor
+    if not traced and kernel in _WITH_COMPOSITE and (out := _composite(kernel, p)) is not None:
         return out
     p = p if kernel == "auto" else KERNELS[kernel].prepare(p)
-    traced = type(p.q) is not Tensor
     strides = p.q.stride(), p.k.stride(), p.v.stride()
     q, k, v = map(_memory_order, map(_hints, strides) if traced else strides)
     inputs = p.q, p.k, p.v, p.sink, list(p.operands), list(p.sizes), [*(order or q), *q, *k, *v]
-    call = ATTENTION if traced else differentiable_attention
+    call = ATTENTION if traced else _differentiable_op
     return call(kernel, p.spec.literal, *inputs)
+
+
+def body_for(kernel: str) -> Callable[..., Tensor]:
+    """What the op `attention` does for calls that name this kernel, without the dispatcher."""
+    return _composite_or_op if kernel in _WITH_COMPOSITE else _differentiable_op
 
 
 def read_call(args: Sequence[Any]) -> tuple[str, Problem, Tensor | None, Sequence[int]]:
@@ -147,8 +146,35 @@ def _fake_backward(*args: Any) -> list[Tensor]:
     return [*map(problem.new_gradient, _QKV), *rest]
 
 
-def differentiable_attention(*args: Any) -> Tensor:
-    """The body of the op `attention`."""
+def _flops(*args: Any) -> int:
+    """Those of eager's products: two in forward and four in backward, hidden pairs included."""
+    _, problem, grad_out, _ = read_call(args)
+    pairs = math.prod(problem.q.shape[:-1]) * problem.keys
+    forward = 2 * pairs * (problem.q.shape[-1] + problem.v.shape[-1])
+    return forward if grad_out is None else 2 * forward
+
+
+def _composite(name: str, problem: Problem) -> Tensor | None:
+    composite = KERNELS[name].composite
+    return composite(problem) if composite and not _is_empty(problem) else None
+
+
+def _composite_or_op(*args: Any) -> Tensor:
+    """The kernel's composite, laid out as the op's result is, or the op if that leaves the call.
+
+    A graph holds `attention` and not the composite, so this is decided where the call runs or is
+    compiled, inside any `sdpa_kernel` context.
+    """
+    name, problem, _, _ = read_call(args)
+    out = _composite(name, problem)
+    if out is None:
+        return _differentiable_op(*args)
+    order = problem.order("out")
+    return out.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
+
+
+def _differentiable_op(*args: Any) -> Tensor:
+    """`attention_forward`, with `attention_backward` for its gradients."""
     kernel, spec, q, k, v, sink, operands, sizes, layout = args
     tensors = q, k, v, sink, *operands
     if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):
@@ -187,11 +213,12 @@ def _gradients(settings: Any, wanted: list[int], grad_out: Tensor, *saved: Any) 
     return tuple(_BACKWARD(*inputs, out, statistics, grad_out, wanted))
 
 
-_library.impl("attention", differentiable_attention, "CompositeImplicitAutograd")
-for _op, _real, _fake in (
-    ("attention_forward", _forward, _fake_forward),
-    ("attention_backward", _backward, _fake_backward),
-):
-    _library.impl(_op, _real, "CompositeExplicitAutograd")
-    _library.impl(_op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"attn_rewrite::{_op}", _fake, lib=_library)
+ATTENTION = define_composite_op(
+    f"attention({_INPUTS}) -> Tensor", lambda *args: body_for(args[0])(*args)
+)
+_FORWARD = define_opaque_op(
+    f"attention_forward({_INPUTS}) -> (Tensor, Tensor)", _forward, _fake_forward, flops=_flops
+)
+_BACKWARD = define_opaque_op(
+    f"attention_backward({_INPUTS}, {_SAVED}) -> Tensor[]", _backward, _fake_backward, flops=_flops
+)

@@ -1,5 +1,6 @@
 """Letting the machine choose: timing a few kernels and settings on a real problem."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -15,12 +16,14 @@ from typing import NamedTuple
 import torch
 
 from attn_rewrite.internals import compilers
+from attn_rewrite.internals.switches import is_deterministic
 from attn_rewrite.kernels.kernel import Speed, Tuning
 from attn_rewrite.kernels.ops import attend
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.registry import KERNELS
 
 ROUNDS = 5
+MOST_MEMOS = 4096
 
 
 class Choice(NamedTuple):
@@ -34,8 +37,11 @@ class Choice(NamedTuple):
 def timed(problem: Problem, trains: bool, requested: str = "auto") -> dict[Choice, float]:
     """Seconds for each choice that ran, the fastest first.
 
-    Each kernel is tried as shipped, and then with one knob after another turned.
+    Each kernel is tried as shipped, and then with one knob after another turned. Under
+    `torch.use_deterministic_algorithms` none is: another winner would round differently.
     """
+    if is_deterministic():
+        return {}
     times: dict[Choice, float] = {}
     for name, kernel in KERNELS.items():
         suited = requested == "auto" and kernel.speed(problem) > Speed.UNSUITED
@@ -83,7 +89,9 @@ class Memo:
         self.path = Path(compilers.cache_directory(), "attn_rewrite", f"{name}.json")
 
     def recalled(self) -> Sequence[Choice]:
-        """Empty if there is none."""
+        """Empty if there is none, or if results must not depend on an earlier run's timing."""
+        if is_deterministic():
+            return []
         try:
             kernel, tuning = json.loads(self.path.read_text())
             return [Choice(KERNELS[kernel].name, tuple(map(int, tuning)))]
@@ -91,10 +99,15 @@ class Memo:
             return []
 
     def keep(self, choice: Choice) -> None:
+        """Save `choice`, and delete the memos that have gone unused for longest."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_suffix(f".{os.getpid()}")
         partial.write_text(json.dumps(choice))
         partial.replace(self.path)
+        with contextlib.suppress(FileNotFoundError):  # another process is deleting them too
+            memos = sorted(self.path.parent.glob("*.json"), key=os.path.getmtime)
+            for path in memos[:-MOST_MEMOS]:
+                path.unlink()
 
 
 def _machine(device: torch.device) -> tuple[object, ...]:

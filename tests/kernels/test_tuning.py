@@ -1,5 +1,7 @@
 """Under max-autotune the machine chooses the kernel, once."""
 
+import os
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from attn_rewrite.kernels.registry import KERNELS
 from attn_rewrite.kernels.tiled import kernel as tiled
 from attn_rewrite.kernels.triton import tiles
 from tests.kernels.cases import CASES
+from tests.kernels.test_determinism import deterministic
 from tests.support import assert_fused, plain, qkv
 
 
@@ -38,10 +41,26 @@ def test_the_fastest_is_kept_on_disk(timings, tmp_path):
     assert [tuned(), tuned(38), len(timings)] == ["tiled", "tiled", 9]
 
 
+def test_the_memos_unused_for_longest_are_deleted(timings, monkeypatch):
+    monkeypatch.setattr(tuning, "MOST_MEMOS", 2)
+    memos = [tuning.Memo(CASES["causal"].problem(stretch=n), False, "auto") for n in (1, 2, 3)]
+    for moment, n in enumerate((0, 1, 0, 2)):
+        memos[n].keep(tuning.Choice("cpu"))
+        os.utime(memos[n].path, (moment, moment))
+    assert [bool(memo.recalled()) for memo in memos] == [True, False, True]
+
+
 def test_the_fastest_must_be_right(timings, monkeypatch):
     wrong = tiled.KERNEL._replace(forward=lambda problem: [2 * x for x in tiled.forward(problem)])
     monkeypatch.setitem(KERNELS, "tiled", wrong)
     assert tuned() == "sdpa"
+
+
+def test_no_timing_decides_what_must_repeat(timings):
+    assert tuned() == "tiled"
+    timings.clear()
+    with deterministic():
+        assert (tuned(), tuned(38), timings) == ("cpu", "cpu", [])
 
 
 def test_nothing_is_timed_by_default(timings):
