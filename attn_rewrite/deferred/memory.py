@@ -6,7 +6,6 @@ and its link.
 """
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,11 +15,11 @@ from torch import Tensor
 
 from attn_rewrite.deferred.links import evaluate_from_aliases, pass_hooks_to_history
 from attn_rewrite.deferred.steps import Form, Node, Stored, Values, evaluate
-from attn_rewrite.internals import ambient, checkpoints, hollow, operators
+from attn_rewrite.internals import ambient, checkpoints, hollow, locks, operators
 from attn_rewrite.kernels.storage import distinct
 
 ATTRIBUTES = ("memory", "node", "inputs", "history")  # of a deferred tensor
-_lock = threading.RLock()
+_lock = locks.fork_safe_lock()
 
 
 class Memory:

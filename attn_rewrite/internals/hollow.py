@@ -1,6 +1,5 @@
 """Tensors that have a shape and a place in autograd, and no memory until they are given some."""
 
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attn_rewrite.internals import trees
+from attn_rewrite.internals import locks, trees
 
 as_dense = torch._C._DisableTorchDispatch  # under it, operators take a subclass for a dense tensor
 
@@ -69,7 +68,7 @@ class ScriptGuard:
     """
 
     def __init__(self, prepare: Callable[[Tensor], None]) -> None:
-        self._prepare, self._lock = prepare, threading.RLock()
+        self._prepare, self._lock = prepare, locks.fork_safe_lock()
         self._original = vars(torch._C.ScriptFunction)["__call__"]
         self._token: Callable[[], object] = lambda: None
 

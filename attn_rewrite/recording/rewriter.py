@@ -1,6 +1,5 @@
 """Handing recordings to the pass as FX graphs, once for each structure."""
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch.fx import Graph, GraphModule
 from attn_rewrite.deferred.steps import Node, Step, Values, nodes_behind
 from attn_rewrite.deferred.templates import join_arguments
 from attn_rewrite.graph.nodes import MODES, RECORDED
-from attn_rewrite.internals import ambient, symbolics
+from attn_rewrite.internals import ambient, locks, symbolics
 from attn_rewrite.kernels.dropout import seeded_dropout
 from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.options import Options
@@ -39,7 +38,7 @@ class Rewriter:
         self.options, self.report = options, report
         self.plans: dict[Hashable, Plan | None] = {}
         self._variants: dict[Hashable, list[Variant[Match]]] = {}
-        self._lock = threading.RLock()
+        self._lock = locks.fork_safe_lock()
 
     def match(self, root: Node, inputs: Values, origin: Origin) -> Match:
         """The pass's way to compute `root` from tensors like `inputs`."""

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 
-from attn_rewrite import flash_attention
+from attn_rewrite import flash_attention, fuse
 from attn_rewrite.kernels.cpu import kernel
 
 Q = torch.randn(1, 2, 70, 8)
@@ -73,6 +73,15 @@ def in_llvmlite(pause):
     binding.ffi.register_lock_callback(*callbacks)
     yield binding.get_process_triple, partial(attend, 0.5)
     binding.ffi.unregister_lock_callback(*callbacks)
+
+
+@contextmanager
+def matching(pause):
+    from attn_rewrite.kernels.cpu import target
+
+    fused, x = fuse(lambda x: (x @ x.mT).tanh().softmax(-1) @ x), torch.randn(2, 600, 8)
+    with pausing(target, "_optimised", pause):
+        yield partial(fused, x), partial(fused, x)
 
 
 def child_finishes(place):

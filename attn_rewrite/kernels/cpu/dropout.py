@@ -9,7 +9,6 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from attn_rewrite.internals import threads
 from attn_rewrite.kernels.cpu import language as ll
 from attn_rewrite.kernels.cpu import pointwise, target
 from attn_rewrite.kernels.cpu.pages import on_huge_pages
@@ -34,7 +33,7 @@ def dropout(x: Tensor, p: float, seed: Tensor) -> Tensor:
     numbers += itertools.chain(*zip(walk.shape, walk.row_steps, walk.column_steps, strict=True))
     arguments = array.array("q", numbers)
     kernel = _kernel(x.dtype, len(walk.shape), walk.lines_are_rows)
-    threads.run(kernel.address, -(-walk.lines // lines_in_task), arguments.buffer_info()[0])
+    kernel.run(-(-walk.lines // lines_in_task), arguments.buffer_info()[0])
     return out
 
 
