@@ -235,7 +235,13 @@ def after_a_table_of_positions(q, k, v, mask):
     return plain(x, x, v)
 
 
+def zeros_for_cross_attention(q, k, v, mask):
+    bias = q.new_zeros(1, 2, N // 2, N) + mask[-1]
+    return (q[:, :, : N // 2] @ k.mT + bias).softmax(-1) @ v
+
+
 FUSED = {
+    "zeros for cross-attention": zeros_for_cross_attention,
     "a NumPy scale": lambda q, k, v, _: (q @ k.mT * numpy.float32(0.25)).softmax(-1) @ v,
     "a copy of a given mask": given_mask,
     "after a table of positions": after_a_table_of_positions,

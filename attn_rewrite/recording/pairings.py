@@ -147,10 +147,12 @@ def _indexing(table: Any, index: Any) -> Pairing | None:
 
 
 def _factory(*sizes: Any) -> Pairing | None:
-    """For a square, as of a mask. Other shapes are more often a cache or a result."""
+    """For a mask: a square, or one for all heads or sequences. Others are a cache or a result."""
     shape = _sizes(sizes)
     is_square = len(shape) >= 2 and shape[-1] == shape[-2]
-    return Pairing(Kind.MASK, shape[-2], shape[-1], math.prod(shape)) if is_square else None
+    if not (is_square or (len(shape) == 4 and 1 in shape[:2])):
+        return None
+    return Pairing(Kind.MASK, shape[-2], shape[-1], math.prod(shape))
 
 
 def _sizes(args: Sequence[Any]) -> tuple[int, ...]:
