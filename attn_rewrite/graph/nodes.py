@@ -187,12 +187,16 @@ def described(node: Node) -> str:
     elif operators.is_custom_function(node.target):
         called = re.findall(r"([\w.]+)\.apply\(", node.meta.get("stack_trace") or "")
         what = f"the custom function {called[-1]}" if called else "a custom autograd function"
-    elif node.target is operator.getitem and node.all_input_nodes:
+    elif node.target is operator.getitem and _holds_several(node.args[0]):
         return described(node.all_input_nodes[0])
     else:
         what = name(node) or getattr(node.target, "__name__", str(node.target))
     where = source(node)
     return f"{what} ({Path(where[0]).name}:{where[1]})" if where else what
+
+
+def _holds_several(x: object) -> bool:
+    return isinstance(x, Node) and not isinstance(example(x), torch.Tensor)
 
 
 def module_path(node: Node) -> str:
