@@ -16,7 +16,7 @@ from attn_rewrite.internals import operators
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.kernels.schedule.evaluate import Evaluator
 from attn_rewrite.kernels.storage import chunks, distinct
-from attn_rewrite.spec.expr import AGE, KEY_AXIS, QUERY_AXIS, Expr, axis, size, walk
+from attn_rewrite.spec.expr import AGE, KEY_AXIS, QUERY_AXIS, Expr, axis, size, walk, widened
 from attn_rewrite.spec.intervals import Interval, interval
 from attn_rewrite.spec.visibility import SCORE_LIMIT
 
@@ -41,17 +41,42 @@ def check_bounds(problem: Problem) -> None:
 
 
 def wary_if_lifted(problem: Problem, wait: bool = False) -> Problem:
-    """`problem`, made wary if some term could lift a key that a finite mask hides."""
+    """`problem`, made wary if a term or a scaled product could lift a key over a finite mask."""
     lifts = problem.spec.lifts
-    for term in lifts:
-        limits = Interval(high=SCORE_LIMIT / len(lifts))
-        meant_to = not problem.q.is_cpu and limits.high < _highest_with_flags(term) < math.inf
-        low = not meant_to and _stays(term, limits, problem)
+    for term, times_product in lifts:
+        is_low = _scaled_products_are_low if times_product else _term_is_low
+        low = is_low(term, SCORE_LIMIT / len(lifts), problem)
         if isinstance(low, Tensor) and not wait:
-            operators.assert_async(low, "a term added to attention scores has grown beyond 1e8")
+            what = "a scaled query-key product" if times_product else "a term added to the scores"
+            operators.assert_async(low, f"in attention, {what} has grown beyond 1e8")
         elif not low:
             return replace(problem, spec=replace(problem.spec, wary=True))
     return problem
+
+
+def _term_is_low(term: Expr, limit: float, problem: Problem) -> bool | Tensor:
+    """Whether `term` is at most `limit`. On a GPU, one that a flag can raise so far never is."""
+    meant_to = not problem.q.is_cpu and limit < _highest_with_flags(term) < math.inf
+    return not meant_to and _stays(term, Interval(high=limit), problem)
+
+
+def _scaled_products_are_low(gain: Expr, limit: float, problem: Problem) -> bool | Tensor:
+    """Whether `gain` times any product of a query and a key is at most `limit`."""
+    device, allowed = problem.q.device, problem.spec.largest_product
+    extents = *problem.q.shape[:-1], problem.keys
+    values = _values(gain, extents, Evaluator({}, device, problem.sizes, problem.operands))
+    highest = torch.stack([part.nan_to_num(0).max() for part in values]).max()
+    if device.type == "cpu" and highest.item() * allowed <= limit:
+        return True  # by the contract, without a pass over the queries and keys
+    product = _longest_row(problem.q) * _longest_row(problem.k)  # |q . k| <= |q| |k|
+    low = highest * product.clamp(max=allowed) <= limit
+    return bool(low) if device.type == "cpu" else low
+
+
+def _longest_row(x: Tensor) -> Tensor:
+    """The largest norm of a row. One with a NaN or an infinity has no finite product to bound."""
+    norms = torch.linalg.vector_norm(x, dim=-1, dtype=widened(x.dtype))
+    return norms.nan_to_num(0, 0).max() if norms.numel() else norms.new_zeros(())
 
 
 def _stays(x: Expr, limits: Interval, problem: Problem) -> bool | Tensor:

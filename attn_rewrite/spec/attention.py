@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 import torch
 
 from attn_rewrite.spec.expr import TRUE, Expr, dtype_name, node, walk
-from attn_rewrite.spec.visibility import SCORE_LIMIT, Visibility, lifts
+from attn_rewrite.spec.visibility import SCORE_LIMIT, Lift, Visibility, lifts
 
 # Raise this whenever an op's results change in meaning, shape or strides. It is part of each
 # literal, so torch's disk caches cannot serve code that was compiled around an older op. Saved
@@ -42,11 +42,11 @@ class Attention:
         return visibility if self.scan else replace(visibility, by_pair=TRUE)
 
     @cached_property
-    def lifts(self) -> tuple[Expr, ...]:
+    def lifts(self) -> tuple[Lift, ...]:
         """The terms that `visibility` takes to be below SCORE_LIMIT in sum."""
         if self.wary or self.visibility == replace(self, wary=True).visibility:
             return ()
-        return lifts(self.score)
+        return lifts(self.score, self.largest_product)
 
     @cached_property
     def operand_count(self) -> int:

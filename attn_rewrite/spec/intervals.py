@@ -69,6 +69,8 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "neg": lambda x, a: Interval(-a.high, -a.low),
     "abs": lambda x, a: Interval(max(a.low, -a.high, 0), max(-a.low, a.high)),
     "detach": lambda x, a: a,
+    "sigmoid": lambda x, a: Interval(0, 1),
+    **dict.fromkeys(("tanh", "erf", "sin", "cos"), lambda x, a: Interval(-1, 1)),
     "cast": _cast,
 }
 
