@@ -2,6 +2,10 @@
 
 import copy
 import itertools
+import math
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -63,29 +67,45 @@ class Compiled:
         tolerance = tolerance or max(TOLERANCE.get(dtype, 0) for dtype in dtypes)
         halves = {torch.float16, torch.bfloat16}.intersection(dtypes)
         scale = max(map(magnitude, (*want[0], *want[1])), default=0) / 30
-        floor = compare.tolerance(halves, torch.device("cpu")) * compare.gradient_scale(
+        rounding = compare.tolerance(halves, torch.device("cpu"))
+        floor = rounding * compare.gradient_scale(
             {n: x.double() for n, x in enumerate((*want[0], *want[1]))}
         )
         for kind, least in enumerate((0, scale, 0)):
             for n, (a, b) in enumerate(zip(got[kind], want[kind], strict=True)):
                 assert kind or layout(a) == layout(b)
-                a = a.where(b.isfinite(), b) if kind == 1 else a
+                if kind == 1 and is_poisoned(args):  # a NaN under the mask need not spread
+                    a = a.where(b.isfinite(), b)
                 try:
                     assert_close(a, b, tolerance, least)
                 except AssertionError:
                     alike = halves and torch.equal(a.isfinite(), b.isfinite())
-                    if not (alike and self.errs_as_eager(args, kind, n, floor)):
+                    if not (alike and self.errs_as_eager(a, args, kind, n, rounding, floor)):
                         raise
         return self
 
-    def errs_as_eager(self, args, kind, n, floor):
-        """The contract's float64 rule. One draw of eager's error can be small by luck."""
-        ours, theirs = [], []
-        for seed in range(4):
-            exact = in_float64(self.function, args, seed)[kind][n]
-            ours.append(magnitude(run(self, self.function, args, seed)[kind][n] - exact))
-            theirs.append(magnitude(run(self.function, self.function, args, seed)[kind][n] - exact))
-        return max(ours) <= max(2 * max(theirs), floor)
+    def errs_as_eager(self, got, args, kind, n, rounding, floor):
+        """The contract's float64 rule, for `got`, which is result `n` of its kind."""
+
+        def exact(args, seed=1):
+            return in_float64(self.function, args, seed)[kind][n]
+
+        def eager_error(args, seed=1):
+            return compare.error(
+                run(self.function, self.function, args, seed)[kind][n], exact(args, seed)
+            )
+
+        def expected_errors():
+            yield eager_error(args)
+            for draw in range(compare.NUDGES):
+                yield eager_error(nudged(args, rounding, draw), seed=2 + draw)
+                # A flash backward inherits the rounding of the stored output. Eager's does not.
+                with stored_outputs_nudged(rounding, draw):
+                    moved = run(self, self.function, args)[kind][n]
+                yield compare.error(moved, got)
+
+        ours = compare.error(got, exact(args))
+        return ours <= floor or compare.is_within_twice(ours, expected_errors())
 
 
 class Fused(Compiled):
@@ -103,6 +123,36 @@ class Fused(Compiled):
 
 
 WAYS = {"compile": Compiled, "fuse": Fused}
+
+
+def is_poisoned(args):
+    """Whether an argument holds NaN or +inf. A mask's -inf is no poison."""
+    floats = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.is_floating_point()]
+    return any(not (x < math.inf).all() for x in floats)
+
+
+def nudged(args, rounding, draw):
+    """Nearby arguments, on which every rounding falls differently."""
+    noise = torch.Generator().manual_seed(-1 - draw)
+
+    def nudge(x):
+        if not x.is_floating_point():
+            return x
+        return compare.nudged(x, rounding, noise).requires_grad_(x.requires_grad)
+
+    return tree_map_only(torch.Tensor, nudge, args)
+
+
+@contextmanager
+def stored_outputs_nudged(rounding, draw):
+    """Give each kernel's backward an output that is off by about its last place."""
+
+    def backward(kernel, problem, out, *rest):
+        return kernel.backward(problem, nudged(out, rounding, draw), *rest)
+
+    changed = {name: x._replace(backward=partial(backward, x)) for name, x in KERNELS.items()}
+    with mock.patch.dict(KERNELS, changed):
+        yield
 
 
 def in_float64(function, args, seed):

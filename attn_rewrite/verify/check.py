@@ -1,8 +1,8 @@
 """One fused site against its original nodes: the output, and gradients when training."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,13 +12,14 @@ from torch.fx import Node
 
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.replace.fusion import Replacement, Symbols
-from attn_rewrite.graph.site import Replaced, Site
+from attn_rewrite.graph.site import Replaced
 from attn_rewrite.graph.splice import concrete
-from attn_rewrite.verify.compare import Difference, compare, cotangents, tolerance
-from attn_rewrite.verify.replay import Replay, Window
+from attn_rewrite.verify.compare import Difference, compare
+from attn_rewrite.verify.original import Edits, Original, is_float
+from attn_rewrite.verify.replay import Window
+from attn_rewrite.verify.rounding import expected_errors
 
 BUDGET = 2**22  # scores held at once; the original keeps several tensors of this size
-Edits = Mapping[Node, Callable[[Tensor, Window | None], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -49,63 +50,22 @@ def check(
     needs_grad: Collection[Node],
     edits: Edits,
 ) -> Verdict:
-    """`values` holds the boundary. Gradients are compared for the nodes in `needs_grad`.
+    """Compare `fusion` with the nodes that it replaces.
 
-    In half precision the original's error, which bounds ours, can be small by luck. A fault shows
-    under any cotangent, so a gradient that fails is given two more, and must pass both.
+    `values` holds the boundary. Gradients are compared for the nodes in `needs_grad`.
     """
-    verdicts = (_once(fusion, values, symbols, needs_grad, edits, draw) for draw in range(3))
-    first = next(verdicts)
-    if first.passed or first.difference.name == "output" or _tolerance(fusion.site) < 2**-10:
-        return first
-    second = next(verdicts)
-    return second if second.passed and next(verdicts).passed else first
-
-
-def _once(
-    fusion: Replacement,
-    values: Mapping[Node, Any],
-    symbols: Symbols,
-    needs_grad: Collection[Node],
-    edits: Edits,
-    draw: int,
-) -> Verdict:
-    site = fusion.site
-    leaves = {
-        node: x.detach().requires_grad_(node in needs_grad and x.is_floating_point())
-        if isinstance(x, Tensor)
-        else x
-        for node, x in values.items()
-    }
-    sources = {node: x for node, x in leaves.items() if getattr(x, "requires_grad", False)}
-    windows = _windows(site, symbols)
-    largest = max(x.numel() for x in leaves.values() if isinstance(x, Tensor))
-    replay = partial(Replay, leaves, symbols, max(16 * BUDGET, largest), edits=edits)
-
-    def sampled(rows: Callable[[Window | None], Tensor]) -> Tensor:
-        parts = [rows(window) for window in windows]
-        return torch.cat(parts, site.query_dim or 0) if len(parts) > 1 else parts[0]
-
-    def results(out: Tensor) -> dict[str, Tensor]:
-        found = {"output": out.detach() if out.is_floating_point() else out.double()}
-        if sources and out.requires_grad:
-            cotangent = cotangents([out], nodes.dtype(site.output), draw)
-            grads = torch.autograd.grad(
-                out, list(sources.values()), cotangent, materialize_grads=True
-            )
-            found |= {_label(site, node): grad for node, grad in zip(sources, grads, strict=True)}
-        return found
-
-    def original(exact: bool) -> dict[str, Tensor]:
-        return results(sampled(lambda window: replay(exact=exact)(site.output, window)))
-
-    with torch.set_grad_enabled(bool(sources)):
-        inputs = replay()
+    site, windows = fusion.site, _windows(fusion.site, symbols)
+    learned = [node for node, x in values.items() if node in needs_grad and is_float(x)]
+    limit = max(16 * BUDGET, *(x.numel() for x in values.values() if isinstance(x, Tensor)))
+    original = Original(site, values, learned, symbols, edits, windows, limit).on(values)
+    with torch.set_grad_enabled(bool(learned)):
+        inputs = original.replay()
         output = fusion({node: inputs(node) for node in site.inputs}, symbols, dropout=False)
-        got = results(sampled(lambda window: window.of(output) if window else output))
-        want = original(exact=False)
-        _allow_departures(site, got, want, values, output, windows != [None])
-        passed, difference = compare(got, want, _tolerance(site), partial(original, exact=True))
+        got = original.results_of(lambda window: window.of(output) if window else output)
+        want = original.results()
+        _allow_departures(original, got, want)
+        exact, errors = partial(original.results, exact=True), expected_errors(original)
+        passed, difference = compare(got, want, original.tolerance, exact, errors)
     rows = sum(window.length for window in windows if window)
     return Verdict(passed, difference, rows or None, output.detach())
 
@@ -122,41 +82,42 @@ def _windows(site: Replaced, symbols: Symbols) -> list[Window | None]:
     return [Window(site.query_dim, start, length) for start in starts]
 
 
-def _allow_departures(
-    site: Replaced,
-    got: dict[str, Tensor],
-    want: dict[str, Tensor],
-    values: Mapping[Node, Any],
-    output: Tensor,
-    sampled: bool,
-) -> None:
+def _allow_departures(original: Original, got: dict[str, Tensor], want: dict[str, Tensor]) -> None:
     """Blank out the entries on which the contract lets the two sides differ."""
-    tensors = {node: x for node, x in values.items() if isinstance(x, Tensor) and x.numel()}
-    # A NaN stored under the mask need not spread. A mask's own -inf is no such thing.
+    poisoned = _is_poisoned(original.site, original.values)  # a hidden NaN need not spread
+    gradients = [name for name in want if name != "output"]
+    # Skipping a hidden pair can spare a gradient the 0 * inf that the original computes there.
+    free = {name: ~want[name].isfinite() for name in (want if poisoned else gradients)}
+    if original.windows != [None]:
+        ours_alone = {name: ~got[name].isfinite() & ~free[name] for name in gradients}
+        for name, unexplained in _finite_over_all_rows(original, ours_alone).items():
+            free[name] |= ours_alone[name] & ~unexplained
+    for name, blank in free.items():
+        got[name], want[name] = got[name].masked_fill(blank, 0), want[name].masked_fill(blank, 0)
+
+
+def _is_poisoned(site: Replaced, values: Mapping[Node, Any]) -> bool:
+    """Whether an input holds a NaN or an infinity, other than a mask's own -inf."""
     masks = {node for term in site.terms for node, _ in term.operands}
-    poisoned = any(
+    return any(
         not (x.max() < math.inf and (node in masks or x.min() > -math.inf))
-        for node, x in tensors.items()
-        if x.is_floating_point()
+        for node, x in values.items()
+        if is_float(x) and x.numel()
     )
-    # A NaN row outside the sample reaches the fused gradients and not the replayed ones.
-    overwrites = any("where" in term.without_dropout.weight.ops for term in site.terms)
-    leaks = sampled and (overwrites or not output.isfinite().all())
-    for name in want:
-        free = ~want[name].isfinite() if poisoned or name != "output" else None
-        if leaks and free is not None and name != "output":
-            free |= ~got[name].isfinite()
-        if free is not None:
-            got[name], want[name] = got[name].masked_fill(free, 0), want[name].masked_fill(free, 0)
 
 
-def _tolerance(site: Replaced) -> float:
-    tensors = filter(nodes.is_tensor, (site.output, *site.chain))
-    return tolerance(map(nodes.dtype, tensors), nodes.value(site.output).device)
+def _finite_over_all_rows(original: Original, entries: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of the marked entries of each gradient that no row of the original makes NaN.
 
-
-def _label(site: Replaced, node: Node) -> str:
-    roles = ({site.v.node: "v"} if isinstance(site, Site) else {}) | {
-        x: role for m in site.terms for x, role in ((m.k.node, "k"), (m.q.node, "q"))
-    }
-    return f"the gradient of {roles.get(node, 'operand')} ({node.name})"
+    A NaN row outside the sample reaches the fused gradients, though its cotangent is zero, and not
+    the replayed ones. So rows are replayed a window at a time, until no marked entry is left.
+    """
+    left, last = dict(entries), original.windows[-1]
+    assert last is not None
+    for start in range(0, last.start + last.length, last.length):
+        if not any(marked.any() for marked in left.values()):
+            break
+        window = last._replace(start=min(start, last.start))
+        results = replace(original, windows=[window]).results()
+        left = {name: marked & results[name].isfinite() for name, marked in left.items()}
+    return left

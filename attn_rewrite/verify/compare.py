@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 
 Results = Mapping[str, Tensor]
+NUDGES = 64  # nearby inputs on which the original's error may be measured
 
 
 @dataclass(frozen=True)
@@ -69,27 +72,58 @@ def difference(name: str, got: Tensor, want: Tensor, scale: float = 0.0) -> Diff
     return Difference(name, errors.max().item() / max(magnitude(want), scale, 1e-30), position)
 
 
+def error(x: Tensor, truth: Tensor) -> float:
+    """The largest absolute difference, over the entries that are finite in both."""
+    return magnitude(x.detach().double() - truth)
+
+
+def nudged(x: Tensor, tolerance: float, noise: torch.Generator) -> Tensor:
+    """`x` with each entry moved by up to half of `tolerance`, so that it rounds afresh downstream.
+
+    Whole numbers stay, because they may be flags, positions or fills.
+    """
+    x = x.detach()
+    change = (torch.rand(x.shape, generator=noise, device="cpu") - 0.5) * tolerance
+    moved = x + x * change.to(x.device)
+    return torch.empty_like(x).copy_(x.where(x == x.round(), moved))  # in the type and layout of x
+
+
+def is_within_twice(ours: float, errors: Iterable[float]) -> bool:
+    """Whether `ours` is at most twice one of `errors`, which are read only as far as needed."""
+    for count, largest in enumerate(accumulate(errors, max), start=1):
+        if ours <= 2 * largest:
+            return True
+        if count >= 8 and ours > 16 * largest:  # too far beyond these to be bad luck
+            break
+    return False
+
+
 def compare(
-    got: Results, want: Results, tolerance: float, exact: Callable[[], Results]
+    got: Results,
+    want: Results,
+    tolerance: float,
+    exact: Callable[[], Results],
+    expected_errors: Callable[[str], Iterable[float]] = lambda name: (),
 ) -> tuple[bool, Difference]:
     """Accept what matches `want` to `tolerance`, or errs from `exact()` at most twice as much.
 
+    The error of `want` can be small by luck. So `expected_errors` may give, for a result's name,
+    other absolute errors that rounding causes, and twice any of them is accepted too.
+
     Returns the first difference that fails, or else the largest.
     """
-    least = gradient_scale(want)
-    truth: Results | None = None
+    least, exact = gradient_scale(want), cache(exact)
     differences = []
     for name in want:
         scale = 0.0 if name == "output" else least
         found = difference(name, got[name], want[name], scale)
+        if found.error == math.inf:
+            return False, found
         if found.error > tolerance:
-            truth = truth or exact()
-            sound = want[name].isfinite() & truth[name].isfinite()
-            ours, theirs = (
-                difference(name, x[name].where(sound, 0), truth[name].where(sound, 0), scale).error
-                for x in (got, want)
-            )
-            if found.error == math.inf or ours > max(2 * theirs, tolerance):
+            truth = exact()[name].where(want[name].isfinite(), math.nan)
+            ours, theirs = error(got[name], truth), error(want[name], truth)
+            is_rounding = ours <= tolerance * max(magnitude(truth), scale)
+            if not (is_rounding or is_within_twice(ours, chain([theirs], expected_errors(name)))):
                 return False, found
         differences.append(found)
     return True, max(differences, key=lambda d: d.error)

@@ -1,7 +1,6 @@
 """Generated programs against eager. ATTN_REWRITE_SEEDS=start:stop runs more of them.
 
-Half precision is judged by the contract's float64 rule. In a long run about one program in 300
-still fails it, on the gradient of a table: see the contract on rounding.
+Half precision is judged by the contract's float64 rule.
 """
 
 import copy

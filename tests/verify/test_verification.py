@@ -172,3 +172,67 @@ def test_a_half_precision_table_is_judged_by_an_exact_sum():
     compiled = Compiled(attention)
     compiled(*qkv(600, batch=(2,), dtype=torch.bfloat16), leaf(5, 2, dtype=torch.bfloat16))
     assert [site.verified for site in compiled.sites] == [True]
+
+
+def with_empty_rows_zeroed(q, k, v, mask):
+    return (q @ k.mT + mask).softmax(-1).nan_to_num() @ v
+
+
+def mask_with_an_empty_row(row):
+    """For the first batch entry only. Under a small budget the sample misses row 9."""
+    mask = torch.zeros(2, 1, 37, 37)
+    mask[0, :, row] = -torch.inf
+    return mask
+
+
+def nan_gradient(of, where):
+    def backward(*args):
+        grads = tiled.backward(*args)
+        getattr(grads, of)[where] = torch.nan
+        return grads
+
+    return backward
+
+
+@pytest.mark.parametrize("budget", [check.BUDGET, 2**10], ids=["whole", "sampled"])
+@pytest.mark.parametrize("empty", [[], [9]], ids=["finite", "with_a_nan_row"])
+@pytest.mark.parametrize(("of", "where"), [("q", ...), ("q", (0, 0, 10, 0)), ("k", 1), ("v", 0)])
+def test_a_nan_that_only_the_kernel_has(monkeypatch, of, where, empty, budget):
+    monkeypatch.setattr(check, "BUDGET", budget)
+    break_kernels(monkeypatch, backward=nan_gradient(of, where))
+    args = *qkv(), mask_with_an_empty_row(empty)
+    assert_falls_back(with_empty_rows_zeroed, *args, reason=f"gradient of {of} .* is not finite")
+
+
+def test_a_nan_row_outside_the_sample_is_no_fault(monkeypatch):
+    monkeypatch.setattr(check, "BUDGET", 2**10)
+    q, k, v, mask = *qkv(), mask_with_an_empty_row(9)
+    assert assert_fused(with_empty_rows_zeroed, q, k, v, mask).sampled_rows == 3
+    (dk,) = torch.autograd.grad(with_empty_rows_zeroed(q, k, v, mask).sum(), k)
+    assert dk[0].isnan().all()
+
+
+def finite_gradients(*args):
+    grads = tiled.backward(*args)
+    return dataclasses.replace(grads, k=grads.k.nan_to_num())
+
+
+@pytest.mark.parametrize("backward", [finite_gradients, nan_gradient("k", 1)])
+def test_the_tests_own_comparison_sees_where_gradients_are_nan(monkeypatch, backward):
+    break_kernels(monkeypatch, backward=backward)
+    compiled = Compiled(with_empty_rows_zeroed, verify=False)
+    with pytest.raises(AssertionError, match="not close"):
+        compiled.matches_eager(*qkv(), mask_with_an_empty_row(9))
+
+
+def test_an_error_is_judged_by_more_than_one_draw():
+    got, want, exact = ({"output": torch.tensor([x])} for x in (1.03, 1.001, 1.0))
+    assert compare(got, want, 1e-5, lambda: exact, lambda _: [0.002, 0.02])[0]
+    assert not compare(got, want, 1e-5, lambda: exact, lambda _: [0.002, 0.01])[0]
+
+
+def test_a_gross_error_is_rejected_after_a_few_draws():
+    got, want, exact = ({"output": torch.tensor([x])} for x in (2.0, 1.001, 1.0))
+    draws = iter([0.001] * 100)
+    assert not compare(got, want, 1e-5, lambda: exact, lambda _: draws)[0]
+    assert len(list(draws)) > 90
