@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from attn_rewrite.spec.algebra import const
 from attn_rewrite.spec.expr import Expr
 
 
@@ -53,6 +54,14 @@ def _cast(x: Expr, a: Interval) -> Interval:
     return Interval() if truncates else a  # NaN may become any integer
 
 
+def _round(x: Expr, a: Interval) -> Interval:
+    """Rounding to a narrower float is monotonic. A narrower integer wraps."""
+    if not x.dtype.is_floating_point:
+        return Interval()
+    stored = getattr(torch, str(x.value))
+    return Interval(*(const(float(end), stored).constant or 0.0 for end in a))
+
+
 def _by_positive(rule: Callable[..., Interval]) -> Callable[..., Interval]:
     return lambda x, a, b: rule(x, a, b) if b.low > 0 else Interval()
 
@@ -72,6 +81,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "sigmoid": lambda x, a: Interval(0, 1),
     **dict.fromkeys(("tanh", "erf", "sin", "cos"), lambda x, a: Interval(-1, 1)),
     "cast": _cast,
+    "round": _round,
 }
 
 

@@ -138,6 +138,8 @@ def _gain(x: Expr) -> Expr:
         return _ZERO
     if x.op == "score":
         return _ONE
+    if bound := _above_softplus(x):
+        return _gain(bound)
     if scaled := _as_scaled(x):
         gain, factor = _gain(scaled[0]), call("abs", cast(scaled[1], torch.float32))
         return gain if gain in (_ZERO, _UNBOUNDED) else call("mul", gain, factor)
@@ -156,6 +158,9 @@ def _terms(x: Expr, factor: Expr) -> Iterator[Expr]:
     negated = call("neg", factor)
     if x.depends_on_scores and _reach(x) < math.inf:
         yield from _terms(const(_reach(x), x.dtype), call("abs", factor))
+        return
+    if bound := _above_softplus(x):
+        yield from _terms(bound, call("abs", factor))
         return
     if scaled := _as_scaled(x):
         inner, factor = scaled[0], call("mul", scaled[1], factor)
@@ -181,6 +186,13 @@ def _terms(x: Expr, factor: Expr) -> Iterator[Expr]:
             yield from _terms(a, factor)
         case _ if not x.depends_on_scores:
             yield call("mul", x, factor)
+
+
+def _above_softplus(x: Expr) -> Expr | None:
+    """If `x` is log(1 + exp(a)) for a function `a` of the scores, its bound |a| + 1."""
+    if x.op == "log1p" and x.args[0].op == "exp" and x.depends_on_scores:
+        return call("add", call("abs", x.args[0].args[0]), 1)
+    return None
 
 
 def _as_scaled(x: Expr) -> tuple[Expr, Expr] | None:

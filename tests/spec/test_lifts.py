@@ -11,7 +11,7 @@ import attn_rewrite
 from attn_rewrite.kernels import bounds
 from attn_rewrite.kernels.problem import Problem
 from attn_rewrite.spec import expr
-from attn_rewrite.spec.algebra import call
+from attn_rewrite.spec.algebra import call, cast
 from attn_rewrite.spec.attention import Attention
 from attn_rewrite.spec.expr import AGE, KEY, TRUE
 from attn_rewrite.spec.visibility import Lift
@@ -28,6 +28,7 @@ SCALINGS = {
     "tensor": lambda s, gain: s * gain,
     "divisor": lambda s, gain: s / (1 / gain),
     "gated": lambda s, gain: F.silu(s) * 100,
+    "softplus": lambda s, gain: F.softplus(s) * 100,
     "squared": lambda s, gain: s * s,
 }
 MASKS = {
@@ -114,6 +115,8 @@ def spec_of(scaled, mask, **more):
     [
         spec_of(call("mul", S, 0.125), STORED),
         spec_of(S, STORED),
+        spec_of(call("mul", S, cast(call("sigmoid", S), torch.bfloat16)), STORED),
+        spec_of(call("log1p", call("exp", S)), STORED),
         spec_of(call("mul", call("tanh", call("mul", S, 100)), 50), STORED),
         spec_of(call("mul", S, 8), CAUSAL),  # the fill is deeper than the largest score
         spec_of(call("mul", S, 100), STORED, largest_product=65504.0),
