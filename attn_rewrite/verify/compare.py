@@ -1,10 +1,11 @@
 """Whether two computations of the same tensors agree."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate, chain
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -89,11 +90,18 @@ def nudged(x: Tensor, tolerance: float, noise: torch.Generator) -> Tensor:
 
 
 def is_within_twice(ours: float, errors: Iterable[float]) -> bool:
-    """Whether `ours` is at most twice one of `errors`, which are read only as far as needed."""
-    for count, largest in enumerate(accumulate(errors, max), start=1):
-        if ours <= 2 * largest:
+    """Whether `ours` is at most twice one of `errors`, which are read only as far as needed.
+
+    Reading stops once they have settled far below it. They need not settle: where a score's last
+    place is worth more than 1, they span orders of magnitude.
+    """
+    latest: deque[float] = deque(maxlen=8)
+    for x in errors:
+        if ours <= 2 * x:
             return True
-        if count >= 8 and ours > 16 * largest:  # too far beyond these to be bad luck
+        latest.append(x)
+        have_settled = len(latest) == latest.maxlen and max(latest) <= 4 * min(latest)
+        if have_settled and ours > 8 * max(latest):
             break
     return False
 

@@ -236,3 +236,8 @@ def test_a_gross_error_is_rejected_after_a_few_draws():
     draws = iter([0.001] * 100)
     assert not compare(got, want, 1e-5, lambda: exact, lambda _: draws)[0]
     assert len(list(draws)) > 90
+
+
+def test_errors_that_span_orders_of_magnitude_are_all_read():
+    got, want, exact = ({"output": torch.tensor([x])} for x in (2.0, 1.001, 1.0))
+    assert compare(got, want, 1e-5, lambda: exact, lambda _: [1e-2, 1e-5] * 20 + [0.9])[0]
