@@ -76,6 +76,10 @@ class Compiled:
                 assert kind or layout(a) == layout(b)
                 if kind == 1 and is_poisoned(args):  # a NaN under the mask need not spread
                     a = a.where(b.isfinite(), b)
+                elif kind == 1 and halves and not b.isfinite().all():
+                    # A step that overflows in eager's half precision need not, in a fused call.
+                    exact = in_float64(self.function, args, 1)[kind][n]
+                    a = torch.where(a.isfinite() & exact.isfinite() & ~b.isfinite(), b, a)
                 try:
                     assert_close(a, b, tolerance, least)
                 except AssertionError:
