@@ -54,7 +54,7 @@ def dominates(stored: Sequence[Node], site: Replaced) -> bool:
         return False
     linear = sum(size_of(x) for x in (site.output, *site.inputs) if x not in site.pairwise)
     large = max(4 * linear, 16 * TINY)
-    return size_of(stored[0]) > min(size_of(site.anchor) / 2, large)
+    return size_of(stored[0]) >= min(size_of(site.anchor) / 2, large)
 
 
 def gains_nothing(site: Replaced, trains: bool) -> bool:

@@ -82,10 +82,11 @@ def symbol_nodes(graph: Graph) -> dict[Any, Node]:
     """The first node to yield each symbolic size."""
     found: dict[Any, Node] = {}
     for node in graph.nodes:
-        if isinstance(nodes.value(node), torch.SymInt) and getattr(
-            nodes.size(node), "is_Symbol", False
-        ):
-            found.setdefault(nodes.size(node), node)
+        if isinstance(nodes.value(node), torch.SymInt):
+            # A site keeps the symbols that it was matched with, even one that is fixed later.
+            for size in nodes.size(node), symbolics.as_traced(nodes.value(node)):
+                if getattr(size, "is_Symbol", False):
+                    found.setdefault(size, node)
     return found
 
 

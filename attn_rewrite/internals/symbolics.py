@@ -74,6 +74,11 @@ class _Arithmetic(PythonReferenceAnalysis):
         return math.trunc(x)
 
 
+def as_traced(x: torch.SymInt) -> Any:
+    """The expression that `x` had at first, though a guard may have fixed its value since."""
+    return x.node._expr
+
+
 def evaluate(size: Any, symbols: Mapping[Any, Any]) -> Any:
     """A sympy expression's value, given ints or SymInts for its symbols."""
     return size if isinstance(size, int) else sympy_interp(_Arithmetic, dict(symbols), size)

@@ -56,7 +56,8 @@ def _form(spec: Attention) -> _Form | None:
         return None
     if QUERY_AXIS in bias.axes and (causal or not bias.shift_invariant):
         return None
-    is_deep = call("not", at_most(spec.score, -2 * SCORE_LIMIT)) is visibility.by_age
+    below_every_score = at_most(spec.score, -2 * SCORE_LIMIT * max(scale, 1), wary=True)
+    is_deep = call("not", below_every_score) is visibility.by_age
     return _Form(scale, causal, None if bias.constant == 0 else bias, is_deep)
 
 

@@ -222,7 +222,7 @@ def _term(lower: Lowering, found: LoweredSoftmax, weight: Expr) -> SoftmaxTerm:
     def spec(replacements: dict[Expr, Expr]) -> Attention:
         roots = (transform(substitute(x, replacements), renumbered) for x in (found.score, weight))
         gain = 1 + sum(abs(weight) for weight, _, _ in found.product.summands)
-        largest = min(gain * torch.finfo(dtype(found.product.node)).max, SCORE_LIMIT)
+        largest = gain * min(torch.finfo(dtype(found.product.node)).max, SCORE_LIMIT)
         return Attention(next(roots), next(roots), found.empty_rows_zero, largest_product=largest)
 
     return SoftmaxTerm(
