@@ -12,11 +12,12 @@ from torch.fx import Node
 
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.replace.fusion import Replacement, Symbols
-from attn_rewrite.graph.site import Replaced
+from attn_rewrite.graph.site import Region, Replaced
 from attn_rewrite.graph.splice import concrete
 from attn_rewrite.verify.compare import Difference, compare
-from attn_rewrite.verify.original import Edits, Original, is_float
-from attn_rewrite.verify.replay import Window
+from attn_rewrite.verify.in_blocks import OriginalInBlocks
+from attn_rewrite.verify.original import Original, is_float
+from attn_rewrite.verify.replay import Edits, TooLargeError, Window
 from attn_rewrite.verify.rounding import expected_errors
 
 BUDGET = 2**22  # scores held at once; the original keeps several tensors of this size
@@ -59,14 +60,22 @@ def check(
     limit = max(16 * BUDGET, *(x.numel() for x in values.values() if isinstance(x, Tensor)))
     original = Original(site, values, learned, symbols, edits, windows, limit).on(values)
     with torch.set_grad_enabled(bool(learned)):
+        try:
+            want = original.results()
+        except TooLargeError:
+            if not isinstance(site, Region):
+                raise
+            original = OriginalInBlocks(
+                site, original.values, learned, symbols, edits, [None], limit
+            )
+            want = original.results()
         inputs = original.replay()
         output = fusion({node: inputs(node) for node in site.inputs}, symbols, dropout=False)
         got = original.results_of(lambda window: window.of(output) if window else output)
-        want = original.results()
         _allow_departures(original, got, want)
         exact, errors = partial(original.results, exact=True), expected_errors(original)
         passed, difference = compare(got, want, original.tolerance, exact, errors)
-    rows = sum(window.length for window in windows if window)
+    rows = sum(window.length for window in original.windows if window)
     return Verdict(passed, difference, rows or None, output.detach())
 
 

@@ -12,9 +12,7 @@ from attn_rewrite.graph import nodes
 from attn_rewrite.graph.replace.fusion import Symbols
 from attn_rewrite.graph.site import Replaced, Site
 from attn_rewrite.verify import compare
-from attn_rewrite.verify.replay import Replay, Window
-
-Edits = Mapping[Node, Callable[[Tensor, Window | None], Tensor]]
+from attn_rewrite.verify.replay import Edits, Replay, Window
 
 
 @dataclass(frozen=True)

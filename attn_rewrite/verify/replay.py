@@ -67,7 +67,7 @@ class Replay:
         return self.part(node, tuple(box))
 
     def part(self, node: Node, box: Box) -> Any:
-        """The part `box` of the value of `node`."""
+        """The part `box` of the value of `node`. Further runs in it narrow what `node` reduces."""
         everything = self._all_of(node)
         if node in self.values:
             return cut(self.values[node], box, everything)
@@ -125,7 +125,8 @@ class Replay:
         if rule.kind == "reshape" and (pieces := _pieces(box, part.needs[0])):
             dim, boxes = pieces
             return torch.cat([self._by_rule(node, rule, piece) for piece in boxes], dim)
-        self._check_size(node, part.box)
+        rank = len(shape)
+        self._check_size(node, part.box[:rank])
         operands = [
             None if need is None else self.part(x, need)
             for x, need in zip(rule.operands, part.needs, strict=True)
@@ -134,7 +135,7 @@ class Replay:
             operands, args, dtype = _in_float64(node, (operands, args, dtype))
             part = narrowed(rule.step(shape, dtype, args), box, shapes)
         with _modes_of(node):
-            return cut(part.compute(operands, fake.device), box, part.box)
+            return cut(part.compute(operands, fake.device), box[:rank], part.box[:rank])
 
 
 def _entries(box: Box) -> int:

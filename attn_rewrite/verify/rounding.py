@@ -16,11 +16,11 @@ from torch import Tensor
 from attn_rewrite.graph import nodes
 from attn_rewrite.graph.site import Site, SoftmaxTerm
 from attn_rewrite.graph.splice import concrete
+from attn_rewrite.kernels.chunked.narrowing import Box
 from attn_rewrite.spec.expr import widened
 from attn_rewrite.spec.visibility import STARVED
 from attn_rewrite.verify.compare import NUDGES, error, magnitude, nudged
 from attn_rewrite.verify.original import Original, is_float
-from attn_rewrite.verify.replay import Window
 
 WORST_RECOMPUTED_WEIGHT = 1e-3  # a relative error beyond this is not excused, whatever its cause
 
@@ -103,9 +103,9 @@ def _scores(original: Original) -> list[tuple[Tensor, int]]:
     """The input of each softmax in each window, in float64, with its key dimension."""
     seen = []
 
-    def watch(term: SoftmaxTerm, scores: Tensor, window: Window | None) -> Tensor:
+    def watch(term: SoftmaxTerm, scores: Tensor, box: Box) -> Tensor:
         if term.scores in original.edits:
-            scores = original.edits[term.scores](scores, window)
+            scores = original.edits[term.scores](scores, box)
         seen.append((scores, term.dims[1]))
         return scores
 

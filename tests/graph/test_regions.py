@@ -10,6 +10,7 @@ from torch import nn
 from attn_rewrite import UnfusedError
 from attn_rewrite.kernels.chunked import narrowing, plan, run
 from attn_rewrite.report.memory.measure import measure
+from attn_rewrite.verify import check
 from tests.support import Compiled, ages, assert_fused, largest_allocation, leaf, plain, qkv
 
 N = 160
@@ -319,6 +320,33 @@ def test_verification_catches_a_wrong_narrowing(n, monkeypatch):
     compiled = Compiled(lambda q, k, v: (q @ k.mT).softmax(-1).square().tril() @ v)
     with pytest.warns(UserWarning, match="output differs"):
         compiled.matches_eager(*qkv(n, batch=(2,)))
+
+
+LONG_REGIONS = {
+    "layer norm": lambda q, k, v: F.layer_norm(q @ k.mT, k.shape[-2:-1]).softmax(-1) @ v,
+    "folded heads": lambda q, k, v: (q @ k.mT).flatten(0, 2).sigmoid().view(2, 3, N, N) @ v,
+    "over queries": lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+    "received": lambda q, k, v: (q @ k.mT).softmax(-1).sum(-2),
+    "entropy": lambda q, k, v: torch.special.entr((q @ k.mT).softmax(-1)).mean(),
+}
+
+
+@pytest.mark.parametrize("function", LONG_REGIONS.values(), ids=LONG_REGIONS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_region_that_is_too_long_to_replay_whole_is_verified(function, dtype, monkeypatch):
+    monkeypatch.setattr(check, "BUDGET", 2**12)
+    compiled = Compiled(function)
+    compiled(*qkv(N, dtype=dtype))
+    assert [(site.kernel, site.verified) for site in compiled.sites] == [("chunked", True)]
+
+
+@pytest.mark.parametrize("name", ["received", "entropy"])
+def test_verification_catches_a_wrong_sum_of_blocks(name, monkeypatch):
+    monkeypatch.setattr(check, "BUDGET", 2**12)
+    monkeypatch.setitem(run._COMBINE, "sum", torch.sub)
+    monkeypatch.setitem(run._COMBINE, "mean", torch.sub)
+    with pytest.warns(UserWarning, match="output differs"):
+        Compiled(LONG_REGIONS[name]).matches_eager(*qkv(N))
 
 
 def smoothed(x):
