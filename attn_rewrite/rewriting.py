@@ -17,7 +17,6 @@ from attn_rewrite.graph.replace.fusion import Chunking, Fusion, Symbols, problem
 from attn_rewrite.graph.replace.rebuild import replace
 from attn_rewrite.graph.seeding import seed_dropouts
 from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced
-from attn_rewrite.graph.sources import is_made
 from attn_rewrite.graph.splice import fake_symbols
 from attn_rewrite.internals import ambient, dispatch, dynamo
 from attn_rewrite.kernels.registry import KernelUnavailableError, choose
@@ -60,7 +59,12 @@ class Rewriting:
             self._decline(targets.likely_attention(module), "unsupported-tensor", reason)
             return
         softmaxes = targets.softmaxes(module)
-        if not (softmaxes or targets.births(module) or targets.may_drop_weights(module)):
+        if not (
+            softmaxes
+            or targets.births(module)
+            or targets.may_drop_weights(module)
+            or targets.triangles(module)
+        ):
             return
         if ambient.has_dual_level():
             reason = "its inputs may be dual tensors"
@@ -100,7 +104,7 @@ class Rewriting:
     def check_given_masks(self, inputs: Sequence[Any]) -> None:
         """Report each attention that reads a pairwise input which an earlier graph has made."""
         for position, report in self.given_masks:
-            if report.code is None and (maker := made.maker_of(mask := inputs[position])):
+            if report.code is None and (maker := made.maker_of_mask(mask := inputs[position])):
                 describe.add_made_mask(report, distinct(mask).nbytes, maker)
                 if not report.rewritten:
                     self.report.sites.append(report)
@@ -156,17 +160,12 @@ class Rewriting:
 
     def _check_pytorch_attention(self, found: Cover) -> None:
         """Look at each pairwise mask that goes to one of PyTorch's fused kernels."""
-        for call in self.traced.graph.nodes:
-            if nodes.name(call) != "scaled_dot_product_attention" or self._is_excluded(call):
-                continue
-            mask = nodes.arguments(call)["attn_mask"]
-            if mask is None or not sizes.varies_along_two_long_axes(mask):
-                continue
-            report, source = describe.pytorch_attention(call, mask), found.sources[mask]
-            if is_made(source):
-                describe.add_made_mask(report, sizes.size_of(mask), nodes.described(source))
-                self.report.sites.append(report)
-            self._note_if_given(source, report)
+        for call, mask in found.pytorch_masks.items():
+            if not self._is_excluded(call):
+                report = describe.pytorch_attention(call, mask, found)
+                self._note_if_given(found.sources[mask], report)
+                if report.code is not None:
+                    self.report.sites.append(report)
 
     def _note_if_given(self, mask: Node, report: SiteReport) -> None:
         if mask.op == "placeholder":
@@ -176,7 +175,11 @@ class Rewriting:
     def _decline_unread(self) -> None:
         """Report the attention in calls that the trace has not looked into."""
         nested = targets.nested_calls(self.traced)
-        softmaxes = [node for node in targets.softmaxes(self.traced) if node in nested]
+        softmaxes = [
+            x
+            for x in targets.softmaxes(self.traced)
+            if x in nested and not targets.gives_classes(x)
+        ]
         reason = "it is inside a torch.func transform, a custom function or a branch"
         self._decline(softmaxes or targets.attention_among(nested), "inside-transform", reason)
         on_subclasses = targets.attention_among(targets.subclass_calls(self.module))

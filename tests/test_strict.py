@@ -13,7 +13,6 @@ from torch.autograd import forward_ad
 
 from attn_rewrite import UnfusedError
 from attn_rewrite.internals import dynamo
-from attn_rewrite.kernels.chunked import plan
 from tests.graph.programs import SEEDS, generate
 from tests.support import WAYS, Compiled, Fused, leaf, peak, plain, qkv
 
@@ -113,6 +112,31 @@ def cosine(q, k, v):
     return F.cosine_similarity(q[..., None, :], k[:, :, None], dim=-1).softmax(-1) @ v
 
 
+def graph_attention(q, k, v):
+    x = q[0, 0]
+    both = torch.cat([x.repeat_interleave(N, 0), x.repeat(N, 1)], 1).view(N, N, -1)
+    return torch.softmax(dim=1, input=(both @ k[0, 0, :16, :1]).squeeze(2)) @ v
+
+
+def running_mean(q, k, v):
+    return torch.ones(N, N).tril() @ v
+
+
+def expanded_mask(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, (k[:, :1, None, :, 0] > -2).expand(-1, 1, N, N))
+
+
+def cosine_loss(q, k, v):
+    scores = F.cosine_similarity(q[0, 0, :, None], k[0, 0, None], dim=-1)
+    return F.cross_entropy(scores, torch.arange(N))
+
+
+def rectangle_before_a_break(q, k, v):
+    bias = torch.rand(N - 100, 2 * N)
+    torch._dynamo.graph_break()
+    return (q[:, :, 100:] @ k.repeat(1, 1, 2, 1).mT + bias).softmax(-1) @ v.repeat(1, 1, 2, 1)
+
+
 # The program, and its code under torch.compile and under fuse
 QUADRATIC = {
     "noise": (noisy, "stays-quadratic", "weights-escape"),
@@ -129,6 +153,12 @@ QUADRATIC = {
     "mask before a break": (mask_before_a_break, "stays-quadratic", "stays-quadratic"),
     "mask for PyTorch": (mask_for_pytorch, "stays-quadratic", "stays-quadratic"),
     "tensordot": (tensordot, "not-row-wise", "not-row-wise"),
+    "graph attention": (graph_attention, "not-row-wise", "not-row-wise"),
+    "a triangle": (running_mean, "stays-quadratic", "stays-quadratic"),
+    "expanded mask": (expanded_mask, "stays-quadratic", "stays-quadratic"),
+    "cosine loss": (cosine_loss, "weights-escape", "not-row-wise"),
+    "rectangle before a break": (rectangle_before_a_break, "stays-quadratic", "stays-quadratic"),
+    "a norm": (lambda q, k, v: (q[0, 0] @ k[0, 0].T).norm(), "not-row-wise", "not-row-wise"),
     "cosine": (cosine, "not-row-wise", "not-row-wise"),
 }
 
@@ -262,7 +292,20 @@ def rotary_angles(x, w):
     return (frequencies @ positions).cos()
 
 
+def rows_and_columns(x, w):
+    return x[:, :128, None].tanh() + x[:, None, :128]
+
+
+def chunks(x, w):
+    return torch.ones(256, 256).tril() @ x.view(2, 2, 256, 8)
+
+
 LINEAR = {
+    "masks for objects": lambda x, w: x[:, :300] @ x.repeat(1, 2, 1).mT,
+    "rows and columns": rows_and_columns,
+    "chunks of fixed size": chunks,
+    "classes under vmap": lambda x, w: torch.vmap(lambda y: F.linear(y, w.T).softmax(-1))(x),
+    "a square layer": lambda x, w: F.linear(x[0], w.T[:N]).relu(),
     "logits": lambda x, w: (x @ w).softmax(-1),
     "logits by linear": lambda x, w: F.linear(x, w.T).log_softmax(-1),
     "logits under vmap": lambda x, w: torch.vmap(lambda y: (y @ w).relu())(x),
@@ -279,6 +322,33 @@ LINEAR = {
 def test_what_is_linear_is_not_reported(way, function):
     args = torch.randn(2, N, 8), torch.randn(8, 700)
     assert way(function, strict=True).matches_eager(*args).sites == []
+
+
+@each_way
+def test_logits_with_as_many_classes_as_positions_are_not_reported(way):
+    model = nn.Sequential(nn.Linear(8, N), nn.LogSoftmax(-1))
+    assert way(model, strict=True).matches_eager(leaf(2, N, 8)).sites == []
+
+
+def test_a_graph_that_is_compiled_on_short_inputs_serves_long_ones():
+    compiled = Compiled(sigmoid_attention, strict=True)
+    for n in (12, 14):
+        compiled.matches_eager(*qkv(n, 2 * n + 1))
+    assert [site.kernel for site in compiled.sites] == ["chunked"]
+
+
+def test_scores_of_one_head_may_be_normalised_as_features_are():
+    def attention(q, k, v):
+        return F.layer_norm(q @ k.T, [N]).softmax(-1) @ v
+
+    compiled = Compiled(attention, strict=True).matches_eager(*qkv(N, batch=()))
+    assert [site.kernel for site in compiled.sites] == ["chunked"]
+
+
+@each_way
+@pytest.mark.parametrize("name", ["norm", "std", "median", "argmax"])
+def test_a_statistic_of_a_whole_matrix_is_right_without_verification(way, name):
+    way(lambda z: getattr(z @ z.T, name)(), verify=False).matches_eager(leaf(2048, 8))
 
 
 def assert_linear_if_strict_passes(way, make_step, length):
@@ -314,8 +384,7 @@ def without_pairwise_arguments_or_results(seed):
 
 @each_way
 @pytest.mark.parametrize("seed", SEEDS[::8])
-def test_a_generated_program_that_passes_is_linear(way, seed, monkeypatch):
-    monkeypatch.setattr(plan, "CPU_BUDGET", plan.SMALLEST)  # which long inputs would fill
+def test_a_generated_program_that_passes_is_linear(way, seed):
     seed = without_pairwise_arguments_or_results(seed)
 
     def make_step(n):

@@ -16,6 +16,8 @@ from attn_rewrite.internals import trees
 from attn_rewrite.report import made
 from attn_rewrite.shapes.pairwise import has_two_long_axes
 
+WIDEST_HEAD = 256
+
 
 def makers_of_masks(module: GraphModule, inputs: Sequence[Any]) -> dict[int, str]:
     """By their position among the results, the call that has made each possible mask."""
@@ -54,5 +56,5 @@ def _may_be_mask(result: Node) -> bool:
     if not (isinstance(fake, Tensor) and has_two_long_axes(fake.shape[-2:])):
         return False
     *batch, queries, keys = nodes.example_sizes(fake.shape)
-    is_for_all_heads = batch[1:] == [1]
-    return queries == keys or is_for_all_heads or not fake.is_floating_point()
+    is_wider_than_a_head = len(batch) != 1 and min(queries, keys) > WIDEST_HEAD
+    return queries == keys or is_wider_than_a_head or not fake.is_floating_point()

@@ -11,15 +11,16 @@ from torch.fx import Graph, Node
 
 from attn_rewrite.graph import nodes, obstacles
 from attn_rewrite.graph.effects import Effects, storages
+from attn_rewrite.graph.leftovers import leftovers, masks_for_pytorch
 from attn_rewrite.graph.match.contraction import is_product
 from attn_rewrite.graph.match.search import Matches, match
-from attn_rewrite.graph.match.softmax import softmax
 from attn_rewrite.graph.nodes import name, reach
 from attn_rewrite.graph.regions.pairs import Pairs, pairing_of
 from attn_rewrite.graph.regions.region import NEAR, region
 from attn_rewrite.graph.site import NoKernelError, Refusal, RefusedError, Region, Replaced, Site
 from attn_rewrite.graph.sizes import allocated, dominates, stored_for
 from attn_rewrite.graph.sources import sources_of_size
+from attn_rewrite.shapes.pairwise import NORMALISERS
 from attn_rewrite.spec.expr import KEY_AXIS, QUERY_AXIS, Expr, walk
 
 Veto = Callable[[Replaced], RefusedError | None]
@@ -32,6 +33,7 @@ class Cover:
     unmatched: dict[Node, RefusedError]  # by softmax: why no fused kernel serves it
     stored: dict[Node, list[Node]]  # by output: the pairwise tensors that are still made for it
     sources: dict[Node, Node]  # see `sources_of_size`
+    pytorch_masks: dict[Node, Node]  # see `masks_for_pytorch`
 
 
 def cover(graph: Graph, veto: Veto, defers: bool) -> Cover:
@@ -47,8 +49,14 @@ def cover(graph: Graph, veto: Veto, defers: bool) -> Cover:
     effects = Effects(graph)
     sites = sorted(chooser.chosen.values(), key=lambda site: effects.order[site.output])
     stored = {site.output: stored_for(site, chooser.pairs.behind) for site in sites}
-    refusals = chooser.refusals(effects, {x for held in stored.values() for x in held})
-    return Cover(sites, list(refusals), matches.suspects, stored, sources_of_size(graph))
+    live = effects.live({site.output: site.inputs for site in sites})
+    explained = {x for held in stored.values() for x in held}
+    refusals = list(chooser.refusals(live, explained))
+    sources, pytorch_masks = sources_of_size(graph), masks_for_pytorch(graph)
+    explained.update(chooser.chosen, (x for refusal in refusals for x in refusal.stored))
+    reported = {sources[x] for x in (*explained, *pytorch_masks.values())}
+    refusals += leftovers(live - explained, sources, reported)
+    return Cover(sites, refusals, matches.suspects, stored, sources, pytorch_masks)
 
 
 def pointless(sites: Iterable[Replaced], effects: Effects) -> dict[Node, RefusedError]:
@@ -116,13 +124,12 @@ class _Chooser:
         self.errors |= {x: why for x, why in dropped.items() if not self.chosen[x].deferred}
         self.chosen = {x: site for x, site in self.chosen.items() if x not in dropped}
 
-    def refusals(self, effects: Effects, stored: set[Node]) -> Iterator[Refusal]:
+    def refusals(self, live: set[Node], stored: set[Node]) -> Iterator[Refusal]:
         """One for each set of scores that the graph still makes, but for those `stored` for a site.
 
         It follows from what is alive, so scores that nothing tried to replace are reported too.
         """
         matches, pairs = self.matches, self.pairs
-        live = effects.live({output: site.inputs for output, site in self.chosen.items()})
         failed = {x: set(pairs.behind([x])) for x in self.errors if x in live}  # causes come first
         softmaxes = [term.softmax for site in matches.sites for term in site.terms]
         explained = set(stored)
@@ -146,7 +153,14 @@ class _Chooser:
         """Whether both axes of `anchor` are lengths, as its shape or a softmax over it shows."""
         pairing = pairing_of(anchor)
         ahead = reach([anchor], lambda x: filter(self.pairs.__contains__, x.users))
-        return bool(pairing and pairing.is_surely_quadratic) or any(map(softmax, ahead))
+        readers = {y for x in ahead for y in x.users}.difference(ahead)
+        meets_a_loss = any(name(x) in NORMALISERS for x in readers)
+        if meets_a_loss or any(map(self.pairs.is_normalised, ahead)):
+            return True
+        if pairing is None or not pairing.is_surely_quadratic:
+            return False
+        # A rectangle of products that is only returned is a result, as masks for objects are.
+        return pairing.queries == pairing.keys or any(x.op != "output" for x in readers)
 
     def _stored(self, site: Replaced) -> list[Node]:
         return stored_for(site, self.pairs.behind)

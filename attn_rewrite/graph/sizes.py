@@ -1,5 +1,6 @@
 """The memory that attention takes, as written and as replaced, on the example inputs."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import Node
@@ -8,7 +9,8 @@ from attn_rewrite.graph import nodes
 from attn_rewrite.graph.effects import storages, storages_in
 from attn_rewrite.graph.site import Replaced, Site
 from attn_rewrite.graph.splice import free_symbols
-from attn_rewrite.shapes.pairwise import has_two_long_axes
+from attn_rewrite.shapes import pairwise
+from attn_rewrite.shapes.pairwise import LEAST_MASK
 
 TINY = 2**20  # bytes of inputs, below which a site is fused so that tests exercise the kernels
 SHORT = 16  # keys, below which any table passes for a pairwise tensor
@@ -19,10 +21,10 @@ def size_of(node: Node) -> int:
     return nodes.stored_entries(nodes.value(node)) * nodes.dtype(node).itemsize
 
 
-def varies_along_two_long_axes(mask: Node) -> bool:
-    """Whether `mask` stores an entry for each position along its last two dimensions."""
-    fake = nodes.value(mask)
-    return has_two_long_axes(fake.shape[-2:]) and 0 not in nodes.example_sizes(fake.stride()[-2:])
+def is_large_mask(node: Node) -> bool:
+    """Whether `node` counts as quadratic, if it is a mask or a bias. A flattened one does too."""
+    shape = nodes.value(node).shape
+    return pairwise.is_large_mask(shape) or math.prod(nodes.example_sizes(shape)) >= LEAST_MASK
 
 
 def allocating(members: Iterable[Node]) -> list[Node]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from attn_rewrite.internals import operators
 from attn_rewrite.kernels.dropout import seeded_dropout
-from attn_rewrite.shapes import products
+from attn_rewrite.shapes import pairwise, products
 
 
 def spellings(names: str, patterns: str = "{} __{}__ __r{}__") -> set[Any]:
@@ -44,6 +44,8 @@ _ALONG_AN_AXIS = """all amax amin any argmax argmin argsort count_nonzero cummax
 
 SOFTMAXES = spellings("softmax log_softmax softmin") | {operators.safe_softmax}
 PRODUCTS = spellings(" ".join(products.PRODUCTS))
+NORMALISERS = SOFTMAXES | spellings(" ".join(pairwise.NORMALISERS))
+TRIANGLES = spellings(" ".join(pairwise.TRIANGLES), "{} {}_")
 LAYERS = spellings(" ".join(products.LAYERS))
 LOOKUPS = spellings("getitem embedding index_select gather take_along_dim")
 LIKE = spellings("zeros_like ones_like full_like empty_like")

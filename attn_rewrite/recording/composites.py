@@ -67,9 +67,14 @@ def _note_made_mask(call: Call, mask: Tensor | None, pairing: Pairing) -> None:
         return
     if isinstance(mask, Deferred) and not mask.memory.is_computed:
         compute(mask.memory)  # as the kernel is about to
-    if 0 not in mask.stride()[-2:] and (maker := made.maker_of(mask)):
-        cause = Cause("stays-quadratic", describe.made_mask(distinct(mask).nbytes, maker))
-        call.run.note_unfused(call.place(), mask.shape, mask.dtype, cause)
+    is_repeated = 0 in mask.stride()[-2:]
+    if is_repeated and mask.dtype == torch.bool:
+        reason = describe.EXPANDED_MASK
+    elif not is_repeated and (maker := made.maker_of_mask(mask)):
+        reason = describe.made_mask(distinct(mask).nbytes, maker)
+    else:
+        return
+    call.run.note_unfused(call.place(), mask.shape, mask.dtype, Cause("stays-quadratic", reason))
 
 
 def _encoder_layer(call: Call, x: Tensor, width: int, heads: int, *_: Any) -> Steps:

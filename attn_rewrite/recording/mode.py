@@ -17,7 +17,7 @@ from attn_rewrite.recording.pairings import PAIRINGS
 from attn_rewrite.recording.respelling import NEW_TENSORS
 from attn_rewrite.recording.running import Call, thread
 from attn_rewrite.recording.starting import start
-from attn_rewrite.recording.stored import call_following
+from attn_rewrite.recording.stored import call_following, has_followed
 from attn_rewrite.recording.tensor import ORDINARY, Recorded
 from attn_rewrite.recording.unrecorded import note_softmax
 from attn_rewrite.report.made import has_storage
@@ -120,11 +120,11 @@ def _add(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _softmax(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Note that the scope has a softmax, so that its small products may be attention."""
-    if call.findings is not None:
+    """Note a softmax of stored scores. It shows that the products before it may be attention."""
+    if call.findings is not None and func in allowed.SOFTMAXES:
         call.findings.has_softmax = True
-    if call.run.unrecorded:
-        note_softmax(call, (*args, *kwargs.values())[0])
+    if call.run.unrecorded and not has_followed((*args, *kwargs.values())):
+        note_softmax(call, args, kwargs)
     return NotImplemented
 
 
@@ -150,11 +150,11 @@ def _note_writes(call: Call, func: Any, args: Any, kwargs: dict[str, Any]) -> No
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([*PAIRINGS, *NEW_TENSORS, Tensor.type_as], start),
     **dict.fromkeys(COMPOSITES, _write_out),
-    **dict.fromkeys(allowed.SOFTMAXES, _softmax),
+    **dict.fromkeys(allowed.NORMALISERS, _softmax),
     **dict.fromkeys(_ADDS, _add),
     torch.arange: _arange,
 }
 _STARTS_BESIDE_A_MASK = {*_BIASED_PRODUCTS, *COMPOSITES, *NEW_TENSORS}
 EVERYTHING = frozenset(_HANDLERS)
 # A setting may switch between these at any time.
-ALWAYS_WATCHED = EVERYTHING & {*allowed.PRODUCTS, *allowed.SOFTMAXES, *COMPOSITES}
+ALWAYS_WATCHED = EVERYTHING & {*allowed.PRODUCTS, *allowed.NORMALISERS, *COMPOSITES}

@@ -76,15 +76,13 @@ def _is_dense(x: Any) -> bool:
 def _broadcast(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
     if not (_is_dense(a) and _is_dense(b)) or a.shape == b.shape:
         return _expansion(a, b)
-    rows = columns = entries = features = 1
+    rows = columns = entries = 1
     for m, n in zip_longest(reversed(a.shape), reversed(b.shape), fillvalue=1):
         if n == 1:
             rows = max(rows, m)
         elif m == 1:
             columns = max(columns, n)
         entries *= max(m, n)
-        if rows == columns == 1:
-            features = entries
     if rows == 1 or columns == 1:
         return _expansion(a, b)
     if not _are_activations(a, b):
@@ -93,7 +91,7 @@ def _broadcast(a: Any = None, b: Any = None, *_: Any) -> Pairing | None:
         return Pairing(Kind.MASK, rows, columns, entries)
     # A bias over an image is a term by row plus one by column, so its axes are the sides.
     is_grid = (rows * columns) ** 2 <= entries
-    return Pairing(Kind.BROADCAST, rows, columns, entries, 0, (a.ndim, b.ndim), features, is_grid)
+    return Pairing(Kind.BROADCAST, rows, columns, entries, 0, (a.ndim, b.ndim), is_grid)
 
 
 def _expansion(*args: Any) -> Pairing | None:

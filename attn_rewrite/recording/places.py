@@ -14,7 +14,7 @@ from torch import Tensor
 
 from attn_rewrite.internals import checkpoints
 from attn_rewrite.report.data import SiteReport
-from attn_rewrite.shapes.pairwise import Kind, Pairing
+from attn_rewrite.shapes.pairwise import LEAST_MASK, Kind, Pairing
 
 PATIENCE = 2  # recordings in a row that may be computed whole, before the place runs eagerly
 SHORTEST_REST, LONGEST_REST = 32, 2048  # starts that run eagerly before the next try
@@ -113,6 +113,7 @@ class Origin:
     is_consumed = False  # whether a product has summed over them
     is_fused = False  # whether a kernel has read them
     has_softmax = False
+    is_triangle = False
     is_small = False  # whether it is stored only because blocks would not pay
     reads = 0  # by kernels, as their main origin
 
@@ -134,8 +135,10 @@ class Origin:
     @property
     def is_quadratic(self) -> bool:
         """Whether storing its tensors is worth a report, even if they never meet values."""
+        if self.pairing.kind is Kind.MASK:
+            return self.is_triangle and self.pairing.entries >= LEAST_MASK
         if self.has_softmax:
-            return self.pairing.kind is not Kind.MASK and not self.pairing.may_be_logits
+            return not self.pairing.may_be_logits
         return self.pairing.is_surely_quadratic and not self.is_small
 
     def note_computed(self) -> None:

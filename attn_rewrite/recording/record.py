@@ -136,6 +136,8 @@ class _Recorder:
     def carry_out(self, task: Task) -> Any:
         """One of the call's results. NotImplemented if the call must run as written."""
         action = task.action
+        if self.function in allowed.TRIANGLES:
+            self.origins[-1].is_triangle = True
         if action is Action.RETURN:
             return self.tensors[task.argument]
         if action is Action.VIEW:

@@ -13,7 +13,7 @@ from attn_rewrite.deferred.tensor import drop_history
 from attn_rewrite.internals import ambient, checkpoints, dispatch, operators
 from attn_rewrite.recording import stored
 from attn_rewrite.recording.inputs import Loan
-from attn_rewrite.recording.places import Origin
+from attn_rewrite.recording.places import Cause, Origin, Place
 from attn_rewrite.recording.running import Call, Run, thread
 from attn_rewrite.report import made
 from attn_rewrite.shapes.pairwise import Kind
@@ -74,8 +74,14 @@ class Recording(Memory):
             made.note_maker(contents, f"a call at {Path(place.file).name}:{place.line}")
             if origin.pairing.kind is not Kind.MASK:
                 stored.begin_following(contents, origin, call)
+            elif origin.is_quadratic:
+                call.run.note_unfused(place, contents.shape, contents.dtype, _stored_mask(place))
         if not self.is_pinned:
             self.loans = ()
+
+
+def _stored_mask(place: Place) -> Cause:
+    return Cause("stays-quadratic", f"its [query, key] mask is needed whole by {place.reader}")
 
 
 def settle(run: Run, has_failed: bool) -> None:
@@ -103,7 +109,9 @@ def _settle(recording: Recording, run: Run, has_failed: bool) -> None:
                 drop_history(x)
         if recording.is_computed:
             origin.place.reader, form = _KEPT, recording.node.step.form
-            if origin.is_quadratic:
+            # A rectangle of products that is only returned is a result, as masks for objects are.
+            is_result = origin.pairing.queries != origin.pairing.keys and not origin.has_softmax
+            if origin.is_quadratic and origin.pairing.kind is not Kind.MASK and not is_result:
                 run.note_unfused(origin.place, form.shape, form.dtype, origin.place.cause)
     for loan in recording.loans:
         loan.end()

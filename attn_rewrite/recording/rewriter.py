@@ -75,7 +75,7 @@ class Rewriter:
 
     def check_mask(self, site: SiteReport, mask: Tensor) -> None:
         """Report a rewritten `site` if the model has made the pairwise `mask` that it reads."""
-        if site.code is None and (maker := made.maker_of(mask)):
+        if site.code is None and (maker := made.maker_of_mask(mask)):
             describe.add_made_mask(site, distinct(mask).nbytes, maker)
             announce([site], self.options)
         elif site.code and self.options.strict:

@@ -74,8 +74,9 @@ class Run:
         self.recordings: list[weakref.ref[Any]] = []
         self.open_scores: list[weakref.ref[Origin]] = []  # which have yet to meet their values
         self.has_stored_scores = False
-        # Results of unrecorded calls, by their last two sizes. They are scores if a softmax follows
-        self.unrecorded: dict[tuple[int, ...], tuple[Place, Cause]] = {}
+        # Results of unrecorded calls, by their last two sizes. They are scores if a softmax
+        # follows. None stands for a shape that a layer has given.
+        self.unrecorded: dict[tuple[int, ...], tuple[Place, Cause] | None] = {}
         self.unfused: dict[Place, tuple[Any, Any, Cause]] = {}  # which are yet to be reported
 
     def note_unfused(self, place: Place, shape: Any, dtype: Any, cause: Cause) -> None:

@@ -90,6 +90,8 @@ def _call_beside_scores(call: Call, func: Any, args: Any, kwargs: dict[str, Any]
         result = func(*args, **kwargs)
     with dispatch.no_functions():
         origin.has_softmax |= func in allowed.SOFTMAXES
+        if func in allowed.NORMALISERS and origin.pairing.is_surely_quadratic:
+            _note_unfused(call, origin, x)
         if func in allowed.LAYERS and origin.may_be_features:
             origin.is_consumed = True
             return result

@@ -10,7 +10,7 @@ from attn_rewrite.graph.axes import fake_of
 from attn_rewrite.graph.cover import Cover
 from attn_rewrite.graph.match.contraction import is_product
 from attn_rewrite.graph.site import Refusal, Region, Replaced, Site, SoftmaxTerm
-from attn_rewrite.graph.sizes import allocated, dominates, size_of
+from attn_rewrite.graph.sizes import allocated, dominates, is_large_mask, size_of
 from attn_rewrite.graph.sources import is_made
 from attn_rewrite.internals import symbolics
 from attn_rewrite.kernels.chunked.plan import default_budget, plan_for
@@ -20,6 +20,8 @@ from attn_rewrite.report.units import format_bytes
 from attn_rewrite.shapes.pairwise import has_two_long_axes
 from attn_rewrite.spec.attention import scale_of
 from attn_rewrite.spec.expr import KEY_AXIS, TRUE, Expr, dtype_name, walk
+
+EXPANDED_MASK = "scaled_dot_product_attention stores an expanded boolean mask in full, as floats"
 
 
 def declined(refusal: Refusal) -> SiteReport:
@@ -42,7 +44,7 @@ def replaced(site: Replaced, cover: Cover) -> SiteReport:
         report.recognised.insert(0, "weights on demand")
     if stored:
         note = made_mask(allocated(stored), nodes.described(stored[0]))
-        is_made_here = any(is_made(cover.sources[x]) for x in site.pairwise)
+        is_made_here = any(is_made(cover.sources[x]) and is_large_mask(x) for x in site.pairwise)
         if dominates(stored, site) or (is_made_here and is_long(site.anchor)):
             report.code, report.reason = "stays-quadratic", note
         else:
@@ -55,10 +57,14 @@ def is_long(scores: Node) -> bool:
     return has_two_long_axes(fake_of(scores).shape)  # type: ignore[union-attr]
 
 
-def pytorch_attention(call: Node, mask: Node) -> SiteReport:
-    """The report for a call of PyTorch's fused attention, should its `mask` be the model's own."""
-    report = _blank(call, call)
+def pytorch_attention(call: Node, mask: Node, cover: Cover) -> SiteReport:
+    """The report on a call of PyTorch's fused attention. It has no code if `mask` was given."""
+    report, source = _blank(call, call), cover.sources[mask]
     report.shape = [*report.shape[:-1], nodes.example_shape(mask)[-1]]
+    if 0 in nodes.example_sizes(nodes.value(mask).stride()[-2:]):
+        report.code, report.reason = "stays-quadratic", EXPANDED_MASK
+    elif is_made(source):
+        add_made_mask(report, size_of(mask), nodes.described(source))
     return report
 
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.internals import ambient
+from attn_rewrite.kernels.storage import distinct
+from attn_rewrite.shapes.pairwise import LEAST_MASK
 
 # By storage, so that views count too: the call that made it, as a message names it
 _makers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
@@ -27,6 +29,12 @@ def note_maker(x: Any, maker: str | None) -> None:
 def maker_of(x: Any) -> str | None:
     """The call that made `x`. None if the model was given it."""
     return _makers.get(x.untyped_storage()) if _makers and has_storage(x) else None
+
+
+def maker_of_mask(x: Any) -> str | None:
+    """As `maker_of`, for a mask or a bias that is large enough to count."""
+    maker = maker_of(x)
+    return maker if maker and distinct(x).numel() >= LEAST_MASK else None
 
 
 def first_maker(tensors: Sequence[Tensor]) -> str | None:

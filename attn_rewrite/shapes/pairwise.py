@@ -13,6 +13,10 @@ from typing import NamedTuple
 import torch
 
 LONG = 128  # positions, from which two axes that meet are taken for queries and keys
+LEAST_MASK = 2**18  # entries; a smaller mask may belong to a window or a chunk of fixed size
+TRIANGLES = frozenset({"tril", "triu"})
+# A tensor that goes into one of these is scores or logits.
+NORMALISERS = frozenset({"softmax", "log_softmax", "cross_entropy", "cross_entropy_loss"})
 
 
 class Kind(IntEnum):
@@ -33,7 +37,6 @@ class Pairing(NamedTuple):
     entries: int  # of the result
     summed: int = 0  # the terms of each entry of a product
     ranks: tuple[int, int] = (4, 4)  # of the two operands
-    features: int = 1  # of a broadcast: the entries that each pair has after both axes
     is_grid: bool = False  # whether the axes are the sides of an image, whose pixels are the keys
 
     @property
@@ -45,11 +48,9 @@ class Pairing(NamedTuple):
     def is_surely_quadratic(self) -> bool:
         """Whether both axes are lengths, whatever comes next.
 
-        Anything else needs a softmax to prove it. Logits, and a table of positions by frequencies,
-        look like scores and are linear in the length.
+        Anything else needs a softmax to prove it. Logits, a table of positions by frequencies and
+        an image's rows by its columns all look like scores, and are linear in the input.
         """
-        if self.kind is Kind.BROADCAST:
-            return self.features > 1 and self.queries == self.keys and not self.is_grid
         if self.kind is not Kind.PRODUCT or self.summed < 2:
             return False
         return min(self.ranks) > 2 or (max(self.ranks) == 2 and self.queries == self.keys)
@@ -86,6 +87,19 @@ ANY_SIZE = Limits(length=2, entries=0)
 def has_two_long_axes(shape: Sequence[int]) -> bool:
     """Whether a tensor of `shape` could be pairwise. A size that varies may become long."""
     return sum(isinstance(size, torch.SymInt) or size >= LONG for size in shape) > 1
+
+
+def is_large_mask(shape: Sequence[int]) -> bool:
+    """Whether a mask or a bias of `shape` counts as quadratic. A size that varies may grow."""
+    if not has_two_long_axes(shape):
+        return False
+    return any(isinstance(size, torch.SymInt) for size in shape) or math.prod(shape) >= LEAST_MASK
+
+
+def is_softmax_over_a_square(shape: Sequence[int], dim: int) -> bool:
+    """Whether a softmax along `dim` normalises the rows or the columns of a long square."""
+    is_square = len(shape) >= 2 and shape[-1] == shape[-2] >= LONG
+    return is_square and dim % len(shape) >= len(shape) - 2
 
 
 def has_grown(entries: int, operand_entries: Iterable[int]) -> bool:

@@ -78,6 +78,16 @@ def births(module: GraphModule) -> list[Node]:
     return [node for node in _nodes(module) if target_name(node) and grows(node)]
 
 
+def triangles(module: GraphModule) -> list[Node]:
+    """The calls that may give a causal mask, which is quadratic whatever reads it."""
+    calls = (
+        x
+        for x in module.graph.nodes
+        if target_name(x).split(".")[0].strip("_") in pairwise.TRIANGLES
+    )
+    return [x for x in calls if pairwise.is_large_mask(getattr(example(x), "shape", ()))]
+
+
 def may_drop_weights(module: GraphModule) -> bool:
     """Whether a dropout is on for a batch of matrices, as when a graph break has cut a site."""
 
@@ -106,7 +116,7 @@ def likely_attention(module: GraphModule) -> list[Node]:
 def attention_among(calls: Collection[Node]) -> list[Node]:
     """The attention among `calls`, which the pass cannot read, by their names and shapes.
 
-    That is each softmax of a product, and each other product that is surely quadratic.
+    That is each softmax of a product, and each other long product of two batches.
     """
     found: list[Node] = []
     explained: set[Node] = set()
@@ -119,9 +129,18 @@ def attention_among(calls: Collection[Node]) -> list[Node]:
     for node in calls:
         if _is_product(node) and node not in explained:
             pairing = _pairing(node)
-            if pairwise.IN_A_GRAPH.admit(pairing) and pairing.is_surely_quadratic:
+            is_batched = pairing.is_surely_quadratic and min(pairing.ranks) > 2
+            if is_batched and pairwise.IN_A_GRAPH.admit(pairing):
                 found.append(node)
     return found
+
+
+def gives_classes(softmax: Node) -> bool:
+    """Whether `softmax` is on a vector or an oblong matrix that no product of activations gives."""
+    shape = _shape(softmax)
+    is_oblong = len(shape) == 1 or (len(shape) == 2 and shape[0] != shape[1])
+    behind = reach([softmax], partial(_operands_as_large, softmax))
+    return is_oblong and not any(map(_is_product, behind))
 
 
 def subclass_calls(module: GraphModule) -> list[Node]:

@@ -16,6 +16,7 @@ from attn_rewrite.graph.effects import Effects
 from attn_rewrite.graph.match.softmax import softmax
 from attn_rewrite.graph.nodes import name, reach
 from attn_rewrite.graph.splice import free_symbols
+from attn_rewrite.internals import symbolics
 from attn_rewrite.shapes import products
 from attn_rewrite.shapes.pairwise import IN_A_GRAPH, Kind, Pairing, has_grown
 
@@ -45,7 +46,7 @@ class Pairs:
         for node in effects.nodes:
             if node not in self.spans and _is_birth(node, effects):
                 marked = self._flood(node, _born(node))
-                if any(self._spans_features(x, node) for x in marked):
+                if self._are_features(marked):
                     self.spans = {x: span for x, span in self.spans.items() if x not in marked}
                 elif marked:
                     self.found.append(node)
@@ -138,10 +139,22 @@ class Pairs:
                 dims |= {d: (1, size) for d, size in whole if size >= max(2, *lacks)}
             yield x, Span(dims, least)
 
-    def _spans_features(self, node: Node, birth: Node) -> bool:
-        """Whether a layer's weights run along one of the axes, which is then no position."""
+    def is_normalised(self, node: Node) -> bool:
+        """Whether `node` is a softmax along one of the two axes, and not along both at once."""
+        found = softmax(node)
+        return (
+            found is not None
+            and found.dim in self.spans[node].dims
+            and _sizes(node)[found.dim] < self.spans[node].least
+        )
+
+    def _are_features(self, marked: set[Node]) -> bool:
+        """Whether a layer's weights run along one of the axes, and no softmax says otherwise."""
+        return any(map(self._spans_features, marked)) and not any(map(self.is_normalised, marked))
+
+    def _spans_features(self, node: Node) -> bool:
         readers = (x for x in node.users if name(x) != "embedding")
-        in_a_layer = any(name(x) in _OVER_FEATURES for x in (node, *readers) if x is not birth)
+        in_a_layer = any(name(x) in _OVER_FEATURES for x in (node, *readers))
         return in_a_layer and len(_sizes(node)) - 1 in self.spans[node].dims
 
 
@@ -231,12 +244,19 @@ def pairing_of(node: Node) -> Pairing | None:
     pairing = Pairing(Kind.BROADCAST, rows, columns, _entries(node))
     if product is None:
         ranks = [len(_sizes(x)) for x in tensors_in([node.args, node.kwargs])]
-        features = math.prod(sizes[max(map(max, sides)) + 1 :])
-        return pairing._replace(ranks=(min(ranks), max(ranks)), features=features)
+        return pairing._replace(ranks=(min(ranks), max(ranks)))
+    (_, left), (_, right) = product[0]
+    summed = math.prod(symbolics.example(size, nodes.value(node)) for size in _summed(node))
+    return pairing._replace(kind=Kind.PRODUCT, summed=summed, ranks=(len(left), len(right)))
+
+
+def _summed(node: Node) -> list[nodes.Size]:
+    """The sizes that a product of two sums over. There are none for any other node."""
+    if (product := einsum_of(node)) is None:
+        return []
     ((left, labels), (_, others)), result = product
-    own = zip(labels, _sizes(left), strict=True)
-    summed = math.prod(size for x, size in own if x in others and x not in result)
-    return pairing._replace(kind=Kind.PRODUCT, summed=summed, ranks=(len(labels), len(others)))
+    own = zip(labels, shape_of(left), strict=True)
+    return [size for label, size in own if label in others and label not in result]
 
 
 def _is_birth(node: Node, effects: Effects) -> bool:
@@ -257,4 +277,9 @@ def _is_birth(node: Node, effects: Effects) -> bool:
         return True  # `fuse` has found these two lengths long
     if pairing.may_be_logits:
         return False  # a matrix of weights that was passed as an argument
-    return IN_A_GRAPH.admit(pairing) or (both_vary and pairing.queries == pairing.keys)
+    if both_vary and pairing.queries == pairing.keys:
+        return True
+    if both_vary and pairing.is_surely_quadratic:  # the graph will serve long inputs too
+        has_fixed_width = not free_symbols(_summed(node))
+        return has_fixed_width or IN_A_GRAPH._replace(length=2).admit(pairing)
+    return IN_A_GRAPH.admit(pairing)

@@ -176,7 +176,9 @@ class _Builder:
         """
         for n, part in plan_for(found.program, found.example_sizes, 0).typical().steps.items():
             x = self._members[n]
-            if x is not found.output and self._is_most_of(x, part.box):
+            # Even a view has a gradient of its full size.
+            is_stored = found.program.steps[n].allocates or x in self.effects.needs_grad
+            if is_stored and x is not found.output and self._is_most_of(x, part.box):
                 shape = _example_shape(x)
                 if math.prod(map(len, part.box[: len(shape)])) > MOST_IN_A_BLOCK * math.prod(shape):
                     reason = f"the result of {nodes.described(x)} is read by rows and by columns"

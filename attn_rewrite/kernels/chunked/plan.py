@@ -122,7 +122,7 @@ def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
     if 0 in reduced.values():  # there is nothing to accumulate, so the op itself gives the result
         reduced = {}
     rank = len(last.shape)
-    space = [*last.shape, *(reduced.get(d, 1) for d in range(rank, max(reduced, default=0) + 1))]
+    space = [*last.shape, *(reduced.get(d, 1) for d in range(rank, max(reduced, default=-1) + 1))]
     plan = Plan(steps, space, space)
     while plan.footprint > budget and (smaller := plan.halved()):
         plan = smaller
@@ -130,9 +130,15 @@ def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
 
 
 def default_budget(program: Program, sizes: tuple[int, ...], device: torch.device) -> int:
-    """Short inputs must save memory too."""
+    """The bytes that one block may allocate.
+
+    Short inputs must save memory too. So up to its most, the budget grows as the root of all that
+    the steps make, which is in proportion to the length.
+    """
     whole = plan_for(program, sizes, math.inf).footprint
-    return min(CPU_BUDGET if device.type == "cpu" else DEVICE_BUDGET, max(whole // 16, SMALLEST))
+    most = CPU_BUDGET if device.type == "cpu" else DEVICE_BUDGET
+    in_proportion = min(math.isqrt(whole * most // 32), whole // 4)
+    return min(most, max(in_proportion, SMALLEST))
 
 
 def _empty(step: Step, box: Box) -> Narrowed:
