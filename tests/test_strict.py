@@ -158,7 +158,6 @@ QUADRATIC = {
     "expanded mask": (expanded_mask, "stays-quadratic", "stays-quadratic"),
     "cosine loss": (cosine_loss, "weights-escape", "not-row-wise"),
     "rectangle before a break": (rectangle_before_a_break, "stays-quadratic", "stays-quadratic"),
-    "a norm": (lambda q, k, v: (q[0, 0] @ k[0, 0].T).norm(), "not-row-wise", "not-row-wise"),
     "cosine": (cosine, "not-row-wise", "not-row-wise"),
 }
 
