@@ -52,7 +52,9 @@ def stored_for(site: Replaced, behind: Callable[[Iterable[Node]], list[Node]]) -
 
 def dominates(stored: Sequence[Node], site: Replaced) -> bool:
     """Whether `site` stays quadratic: these rival its scores, or dwarf what else it holds."""
-    if not stored or min(sorted(nodes.example_shape(site.anchor))[-2:]) < SHORT:
+    is_short = min(sorted(nodes.example_shape(site.anchor))[-2:]) < SHORT
+    may_grow = pairwise.has_two_long_axes(nodes.value(site.anchor).shape[-2:])
+    if not stored or (is_short and not may_grow):
         return False
     linear = sum(size_of(x) for x in (site.output, *site.inputs) if x not in site.pairwise)
     large = max(4 * linear, 16 * TINY)

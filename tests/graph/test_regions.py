@@ -65,6 +65,12 @@ ROW_WISE = {
     "additive": lambda q, k, v: (
         ((q[..., None, :] + k[:, :, None]).tanh() @ v[0, 0, 0]).softmax(-1) @ v
     ),
+    "folded, then mixed": lambda q, k, v: torch.einsum(
+        "bhij,hg,bgjd->bgid",
+        (s := q @ k.mT).flatten(0, 2).softmax(1).view_as(s),
+        k[0, :, 0, :3],
+        v,
+    ),
     "by length": lambda q, k, v: (q @ k.mT * k.shape[2] ** -0.5).relu().square() @ v,
 }
 

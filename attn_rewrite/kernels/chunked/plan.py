@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 import torch
 
+from attn_rewrite.kernels.chunked.folds import without_folds
 from attn_rewrite.kernels.chunked.narrowing import Box, Narrowed, narrowed, sizes
 from attn_rewrite.kernels.chunked.program import Program, Step
 from attn_rewrite.kernels.chunked.skews import with_skews
@@ -115,7 +116,7 @@ def _kept_blocks(plan: Plan) -> list[Block]:
 @lru_cache(256)
 def plan_for(program: Program, sizes: tuple[int, ...], budget: float) -> Plan:
     """Blocks within `budget`, or as small as they can be."""
-    steps = with_skews(program.bound(sizes))
+    steps = with_skews(without_folds(program.bound(sizes)))
     last, reduced = steps[-1], dict[int, int]()
     for m, labels in zip(last.operands, last.labels, strict=False) if last.combine else ():
         reduced |= {d: n for d, n in zip(labels, steps[m].shape, strict=True) if d is not None}
