@@ -11,7 +11,7 @@ from attn_rewrite.graph import nodes, sizes
 from attn_rewrite.graph.cover import Cover, cover, pointless
 from attn_rewrite.graph.effects import Effects
 from attn_rewrite.graph.match import approximate
-from attn_rewrite.graph.normalise import targets
+from attn_rewrite.graph.normalise import targets, unread
 from attn_rewrite.graph.normalise.pipeline import normalise
 from attn_rewrite.graph.replace.fusion import Chunking, Fusion, Symbols, problems, symbols_of
 from attn_rewrite.graph.replace.rebuild import replace
@@ -56,7 +56,7 @@ class Rewriting:
         self._has_seeded = False  # whether a dropout draws our stream, even if nothing is fused
         if targets.has_nested_tensors(module):  # whose ragged sizes are no numbers
             reason = "its graph holds a nested tensor"
-            self._decline(targets.likely_attention(module), "unsupported-tensor", reason)
+            self._decline(unread.attention_by_name(module), "unsupported-tensor", reason)
             return
         softmaxes = targets.softmaxes(module)
         if not (
@@ -68,9 +68,7 @@ class Rewriting:
             return
         if ambient.has_dual_level():
             reason = "its inputs may be dual tensors"
-            self._decline(
-                targets.attention_among([*module.graph.nodes]), "inside-transform", reason
-            )
+            self._decline(unread.attention_by_shape(module), "inside-transform", reason)
             return
         try:
             with ambient.unobserved():
@@ -174,15 +172,9 @@ class Rewriting:
 
     def _decline_unread(self) -> None:
         """Report the attention in calls that the trace has not looked into."""
-        nested = targets.nested_calls(self.traced)
-        softmaxes = [
-            x
-            for x in targets.softmaxes(self.traced)
-            if x in nested and not targets.gives_classes(x)
-        ]
         reason = "it is inside a torch.func transform, a custom function or a branch"
-        self._decline(softmaxes or targets.attention_among(nested), "inside-transform", reason)
-        on_subclasses = targets.attention_among(targets.subclass_calls(self.module))
+        self._decline(unread.attention_in_nested_graphs(self.traced), "inside-transform", reason)
+        on_subclasses = unread.attention_on_subclasses(self.module)
         self._decline(on_subclasses, "unsupported-tensor", "an input is a tensor subclass")
 
     def _is_excluded(self, node: Node) -> bool:

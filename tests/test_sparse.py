@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import Compiled, ages, assert_close, assert_fused, leaf, qkv
+from attn_rewrite.verify import check
+from tests.support import Compiled, ages, assert_close, assert_fused, leaf, plain, qkv
 
 N = 300
 
@@ -142,3 +143,11 @@ def test_approximate_decoding_lines_up_with_the_cache():
     got = compiled(x[:, -1:].detach(), model.kv(x[:, :-1]).detach())
     assert_close(got, model(x, pattern=logsparse(ages(N), 3))[:, -1:], 1e-5)
     assert compiled.sites[0].verified
+
+
+def test_the_approximation_is_verified_on_sampled_rows(monkeypatch):
+    monkeypatch.setattr(check, "BUDGET", 2**12)
+    compiled = Compiled(plain, approximate="logsparse")
+    compiled(*qkv(200))
+    (site,) = compiled.sites
+    assert site.approximate and site.verified and site.sampled_rows

@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 from attn_rewrite import UnfusedError
-from attn_rewrite.internals import dynamo
+from attn_rewrite.internals import compilers, dynamo
 from tests.graph.programs import SEEDS, generate
 from tests.support import WAYS, Compiled, Fused, leaf, peak, plain, qkv
 
@@ -327,6 +327,97 @@ def test_what_is_linear_is_not_reported(way, function):
 def test_logits_with_as_many_classes_as_positions_are_not_reported(way):
     model = nn.Sequential(nn.Linear(8, N), nn.LogSoftmax(-1))
     assert way(model, strict=True).matches_eager(leaf(2, N, 8)).sites == []
+
+
+@each_way
+def test_a_given_mask_does_not_hide_one_that_is_made(way):
+    def attention(q, k, v, given):
+        bias = F.avg_pool2d(given * torch.rand(1, N, N), 1)
+        return (q @ k.mT + bias).softmax(-1) @ v
+
+    assert_reported(way, attention, [*qkv(N), torch.randn(1, N, N)], "stays-quadratic")
+
+
+@each_way
+def test_a_triangle_of_a_given_matrix_is_not_reported(way):
+    assert way(lambda x: x.tril() @ x, strict=True).matches_eager(leaf(N, N)).sites == []
+
+
+def test_the_triangles_of_one_tensor_are_reported_once():
+    compiled = Compiled(lambda v: torch.ones(N, N).tril().triu(-9) @ v)
+    assert [site.code for site in compiled.matches_eager(leaf(N, 8)).sites] == ["stays-quadratic"]
+
+
+def test_a_view_whose_gradient_is_pairwise_counts_in_training():
+    def attention(x, w):
+        rows = x[:, :, None].expand(-1, -1, N, -1)
+        return (torch.cat([rows, rows.transpose(1, 2)], -1).tanh() @ w).softmax(-1) @ x
+
+    args = leaf(4, N, 2), leaf(4)
+    assert_reported(Compiled, attention, args, "stays-quadratic")
+    with torch.no_grad():
+        assert [x.kernel for x in Compiled(attention, strict=True).matches_eager(*args).sites] == [
+            "chunked"
+        ]
+
+
+def test_the_models_own_error_comes_before_strict():
+    def fails(q, k, v):
+        noisy(q, k, v)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        Fused(fails, strict=True)(*qkv(N))
+
+
+def test_a_router_after_a_table_of_positions_is_no_attention():
+    def model(x, w, experts):
+        table = (torch.arange(N)[:, None] * 0.5 * torch.linspace(0, 1, N)).sin()
+        return F.linear(x + table, w).softmax(-1) @ experts
+
+    args = leaf(2, N, N), nn.Parameter(torch.randn(N // 2, N)), leaf(N // 2, 8)
+    assert Fused(model, strict=True).matches_eager(*args).sites == []
+
+
+class Holds(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@each_way
+@pytest.mark.parametrize("function", [mask_for_pytorch, contrastive, running_mean, tensordot])
+def test_an_excluded_module_passes(way, function):
+    way(Holds(Holds(function)), strict=True, exclude=["function"]).matches_eager(*qkv(N))
+
+
+def test_scores_that_an_excluded_module_reads_are_its_own():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.loss = Holds(lambda scores: F.cross_entropy(scores, torch.arange(N)))
+
+        def forward(self, x):
+            return self.loss(x @ x.T)
+
+    Fused(Model(), strict=True, exclude=["loss"]).matches_eager(leaf(N, 8))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_off"), [(contrastive, False), (mask_for_pytorch, False), (batch_norm, True)]
+)
+def test_inductor_loses_its_patterns_only_to_a_declined_softmax(function, is_off, monkeypatch):
+    configs = []
+    monkeypatch.setattr(
+        compilers, "inductor", lambda graph, inputs, config: configs.append(config) or graph
+    )
+    compiled = Compiled(lambda *args: (function(*args), plain(*args)), compiler="inductor")
+    compiled(*qkv(N))
+    assert sorted(site.rewritten for site in compiled.sites) == [False, True]
+    assert [config.get("pattern_matcher") is False for config in configs] == [is_off]
 
 
 def test_a_graph_that_is_compiled_on_short_inputs_serves_long_ones():

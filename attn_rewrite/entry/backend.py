@@ -15,6 +15,7 @@ from attn_rewrite.graph.normalise import targets
 from attn_rewrite.graph.replace.results import compiled_around_deferred
 from attn_rewrite.internals import ambient, compilers, dynamo, trees
 from attn_rewrite.kernels.dropout import let_inductor_fuse_dropout
+from attn_rewrite.kernels.ops import ATTENTION
 from attn_rewrite.options import Options
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, are_real
@@ -78,7 +79,7 @@ def _compile(rewriting: Rewriting, inputs: Sequence[Any]) -> Callable[..., Any]:
         compiler = partial(compilers.aot_eager, inputs=inputs)
     else:
         let_inductor_fuse_dropout()
-        config = _inductor_config(rewriting) | dict(options.inductor)
+        config = _inductor_config(rewriting, module) | dict(options.inductor)
         compiler = partial(compilers.inductor, inputs=inputs, config=config)
     compiled = compiled_around_deferred(module, compiler)
     frozen = any(isinstance(x, Tensor) and x.is_inference() for x in inputs)
@@ -88,12 +89,13 @@ def _compile(rewriting: Rewriting, inputs: Sequence[Any]) -> Callable[..., Any]:
     return lambda *args: compiled(*trees.tree_map_only(Tensor, ambient.saveable, args))
 
 
-def _inductor_config(rewriting: Rewriting) -> dict[str, Any]:
+def _inductor_config(rewriting: Rewriting, module: GraphModule) -> dict[str, Any]:
+    """The settings that Inductor needs for `module`, which is the result of `rewriting`."""
     config = {}
-    has_softmax = any(
-        "softmax" in targets.target_name(x) for x in targets.softmaxes(rewriting.module)
+    is_declined = any(
+        not x.rewritten and x.code != "stays-quadratic" for x in rewriting.report.sites
     )
-    if has_softmax and not all(site.rewritten for site in rewriting.report.sites):
+    if is_declined and any(x.target is not ATTENTION for x in targets.softmaxes(module)):
         config["pattern_matcher"] = False  # its attention patterns miscompile some that we decline
     if rewriting.candidates and nodes.rounds_to_half(rewriting.traced.graph):
         config["emulate_precision_casts"] = True  # or it drops roundings on the way to a site

@@ -92,6 +92,21 @@ def test_every_kind_of_rule_has_a_call():
     assert narrowing.RULES.keys() - kinds == {"dropout", "skew"}
 
 
+def test_a_replay_writes_to_no_value_that_it_has_computed():
+    graph, values, whole = traced("mul_(x.clone(), y)")
+    result, replay = graph.output_node().args[0], Replay(values, {})
+    torch.testing.assert_close(replay(result), whole)
+    torch.testing.assert_close(replay(result.args[0]), next(iter(values.values())))
+
+
+def test_rows_are_replayed_exactly_as_the_whole_is():
+    graph, values, _ = traced("matmul(x.float(), y.float().mT).softmax(-1)")
+    result = graph.output_node().args[0]
+    rows, whole = (Replay(values, {}, exact=True)(result, x) for x in (Window(1, 1, 2), None))
+    assert rows.dtype == torch.float64
+    torch.testing.assert_close(rows, whole[:, 1:3], rtol=1e-12, atol=0)
+
+
 def test_rows_of_folded_heads_are_replayed_apart():
     call = "view(x.reshape(15, 7).repeat(40, 1).sin(), [4, 150, 7])"
     graph, values, whole = traced(call)

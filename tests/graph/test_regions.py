@@ -355,6 +355,26 @@ def test_verification_catches_a_wrong_sum_of_blocks(name, monkeypatch):
         Compiled(LONG_REGIONS[name]).matches_eager(*qkv(N))
 
 
+def test_a_maximum_over_too_many_queries_says_that_it_is_not_verified(monkeypatch):
+    monkeypatch.setattr(check, "BUDGET", 2**6)
+    monkeypatch.setattr(plan, "SMALLEST", 2**10)
+    (site,) = (
+        Compiled(lambda q, k: (q @ k.mT).softmax(-1).amax(-2)).matches_eager(*qkv(N)[:2]).sites
+    )
+    assert (site.kernel, site.verified) == ("chunked", None)
+    assert any("not verified" in finding for finding in site.findings)
+
+
+def test_a_block_grows_in_proportion_to_the_length():
+    def largest(n):
+        torch.compiler.reset()
+        compiled, args = Compiled(ROW_WISE["sigmoid"]), [x.detach() for x in qkv(n, batch=(2,))]
+        compiled(*args)
+        return largest_allocation(lambda: compiled(*args))
+
+    assert largest(2048) == 2 * largest(1024)
+
+
 def smoothed(x):
     return F.avg_pool2d(x, 3, 1, 1)
 
