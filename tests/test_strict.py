@@ -375,7 +375,7 @@ def test_a_router_after_a_table_of_positions_is_no_attention():
         table = (torch.arange(N)[:, None] * 0.5 * torch.linspace(0, 1, N)).sin()
         return F.linear(x + table, w).softmax(-1) @ experts
 
-    args = leaf(2, N, N), nn.Parameter(torch.randn(N // 2, N)), leaf(N // 2, 8)
+    args = leaf(2, N, N), nn.Parameter(torch.randn(N, N) / N), leaf(N, 8)
     assert Fused(model, strict=True).matches_eager(*args).sites == []
 
 
