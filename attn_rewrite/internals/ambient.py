@@ -98,12 +98,20 @@ def neutral() -> Iterator[None]:
         yield
 
 
-def call_state() -> Hashable:
+def call_state(minds_transforms: bool = True) -> Hashable:
     """What a call's result depends on besides its arguments. None if the call cannot wait.
 
     It cannot while it is being traced, batched or differentiated forwards.
     """
-    if torch._C._are_functorch_transforms_active() or has_dual_level() or is_traced():
+    if minds_transforms and (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    ):
+        return None
+    if (
+        torch._C._get_tracing_state()
+        or torch.compiler._is_exporting_flag
+        or (torch._C._len_torch_dispatch_stack() and _is_tracing_operators())
+    ):
         return None
     autocast = torch._C._is_any_autocast_enabled() and Modes.current().autocast
     # Inference mode turns gradients off.
@@ -121,11 +129,7 @@ def has_dual_level() -> bool:
 
 def is_traced() -> bool:
     """Whether calls go into a graph, as under `torch.export` or `torch.jit.trace`."""
-    return bool(
-        torch._C._get_tracing_state()
-        or torch.compiler._is_exporting_flag
-        or (torch._C._len_torch_dispatch_stack() and _is_tracing_operators())
-    )
+    return call_state(minds_transforms=False) is None
 
 
 def _is_tracing_operators() -> bool:

@@ -95,7 +95,8 @@ def is_worth_recording(call: Call, function: Any, pairing: Pairing) -> bool:
 
 def _has_subclass(args: Any) -> bool:
     """Whether a tensor among `args` has ways of its own, as a DTensor has."""
-    return any(x.__class__ not in ORDINARY and isinstance(x, torch.Tensor) for x in args)
+    unusual = {*map(type, args)} - ORDINARY
+    return bool(unusual) and any(issubclass(kind, torch.Tensor) for kind in unusual)
 
 
 def _is_plain_factory(frame: FrameType, kwargs: dict[str, Any]) -> bool:
