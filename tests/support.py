@@ -194,8 +194,8 @@ def magnitude(x):
 
 
 def assert_close(got, want, tolerance, scale=0):
-    # Kernels may flush subnormal numbers, of which no relative error can be asked.
-    atol = max(tolerance * max(magnitude(want), scale), torch.finfo(torch.float32).tiny)
+    # Kernels may flush subnormal weights, of which a result may sum hundreds.
+    atol = max(tolerance * max(magnitude(want), scale), 2**10 * torch.finfo(torch.float32).tiny)
     torch.testing.assert_close(got, want, rtol=0, atol=atol, equal_nan=True)
 
 

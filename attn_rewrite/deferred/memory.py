@@ -154,10 +154,14 @@ def _give_memory(memory: Memory, tensors: Sequence[Any], contents: Tensor) -> No
         memory.version = operators.version(tensors[0])
 
 
+def has_strides(x: Tensor, strides: Sequence[int]) -> bool:
+    """Whether `x` has these strides, along each dimension on which a stride matters."""
+    return all(a == b or size == 1 for size, a, b in zip(x.shape, x.stride(), strides, strict=True))
+
+
 def _laid_out(x: Tensor, form: Form) -> Tensor:
     """`x`, or a copy if it does not lie in memory as `form` says."""
-    steps = zip(x.shape, x.stride(), form.strides, strict=True)
-    if not x.storage_offset() and all(a == b or size == 1 for size, a, b in steps):
+    if not x.storage_offset() and has_strides(x, form.strides):
         return x
     copy = x.new_empty_strided(form.shape, form.strides)
     distinct(copy).copy_(x[tuple(slice(None if step else 1) for step in form.strides)])

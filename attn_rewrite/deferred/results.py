@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attn_rewrite.deferred.links import link
-from attn_rewrite.deferred.memory import Memory
+from attn_rewrite.deferred.memory import Memory, has_strides
 from attn_rewrite.deferred.steps import Form, Node, Step, StepNode
 from attn_rewrite.deferred.tensor import Deferred, is_smaller_deferred, new_deferred, note_history
 from attn_rewrite.internals import ambient, dispatch
@@ -36,7 +36,10 @@ def defer(literal: str, sizes: Sequence[int], inputs: Sequence[Tensor]) -> Tenso
 
 
 def _computed(program: Program, sizes: Sequence[int], *inputs: Tensor) -> Tensor:
-    """The result of a program, without the idle view that it ends in."""
+    """The result of a program, laid out as promised, without the idle view that it ends in."""
     result = whole(program, sizes, *inputs)
+    shape, strides, _ = program.result_layout(sizes)
+    if 0 not in strides and not has_strides(result, strides):
+        return result.new_empty_strided(shape, strides).copy_(result)
     base = ambient.base_of(result)
     return base if Form.of(base) == Form.of(result) else result

@@ -274,3 +274,15 @@ def test_weights_returned_with_a_view_of_them_still_share_memory(way):
     _, p, first = way(with_a_view)(*(x.detach() for x in qkv(N)))
     first.zero_()
     assert not p[0].any() and p[1].all()
+
+
+def test_compiled_weights_keep_eagers_strides_once_they_are_read():
+    def attention(q, k, v, hidden):
+        scores = (k @ q.mT).mT.clone()
+        scores[hidden.expand_as(scores)] = -1e4
+        powers = scores.exp()
+        weights = powers / powers.sum(-1, keepdim=True)
+        return weights @ v, weights
+
+    compiled = Compiled(attention).matches_eager(*qkv(33, 20), torch.rand(33, 20) < 0.2)
+    assert [site.rewritten for site in compiled.sites] == [True]
