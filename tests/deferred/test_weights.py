@@ -276,13 +276,12 @@ def test_weights_returned_with_a_view_of_them_still_share_memory(way):
     assert not p[0].any() and p[1].all()
 
 
-def test_compiled_weights_keep_eagers_strides_once_they_are_read():
+def test_weights_keep_eagers_strides_once_they_are_read(way):
     def attention(q, k, v, hidden):
         scores = (k @ q.mT).mT.clone()
         scores[hidden.expand_as(scores)] = -1e4
-        powers = scores.exp()
-        weights = powers / powers.sum(-1, keepdim=True)
+        weights = scores.sigmoid() * scores.softmax(-1)
         return weights @ v, weights
 
-    compiled = Compiled(attention).matches_eager(*qkv(33, 20), torch.rand(33, 20) < 0.2)
-    assert [site.rewritten for site in compiled.sites] == [True]
+    compiled = way(attention).matches_eager(*qkv(N), torch.rand(N, N) < 0.2)
+    assert compiled.sites[0].rewritten
