@@ -493,3 +493,10 @@ def test_a_model_passes_and_is_linear(way, kind):
     from tests.test_models import Hidden, padded
 
     assert assert_linear_if_strict_passes(way, lambda n: (Hidden(kind), padded(n)), N)
+
+
+def test_returned_scores_are_reported_at_any_length():
+    for n in (N, N + 40, N + 90):  # the shapes of later lengths come from formulas
+        fused = Fused(lambda q: q @ q.mT)
+        fused(leaf(2, n, 8))
+        assert [site.original_bytes for site in fused.sites] == [2 * n * n * 4]

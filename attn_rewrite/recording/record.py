@@ -309,7 +309,7 @@ def _report_recomputed(place: Place, pairing: Pairing, dtype: torch.dtype) -> No
     """Report that backward has stored the scores, since no kernel gives what it was asked for."""
     cause = Cause("second-derivative", "backward takes a batch of gradients, or differentiates one")
     batch = pairing.entries // (pairing.queries * pairing.keys)
-    place.report(place, torch.Size([batch, pairing.queries, pairing.keys]), dtype, cause)
+    place.report(place, (batch, pairing.queries, pairing.keys), dtype, cause)
 
 
 def _link(x: Any, upstream: dict[Node, Any], is_write: bool) -> None:

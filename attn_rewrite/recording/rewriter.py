@@ -65,7 +65,7 @@ class Rewriter:
         if place.is_reported:
             return
         site = SiteReport(place.module, place.file, place.line, list(shape), dtype_name(dtype))
-        site.original_bytes = site.rewritten_bytes = shape.numel() * dtype.itemsize
+        site.original_bytes = site.rewritten_bytes = math.prod(shape) * dtype.itemsize
         site.code, site.reason = cause
         if site not in self.report.sites:
             self.report.sites.append(site)
