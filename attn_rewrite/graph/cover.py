@@ -159,8 +159,7 @@ class _Chooser:
             return True
         if pairing is None or not pairing.is_surely_quadratic:
             return False
-        # A rectangle of products that is only returned is a result, as masks for objects are.
-        return pairing.queries == pairing.keys or any(x.op != "output" for x in readers)
+        return not pairing.may_be_result or any(x.op != "output" for x in readers)
 
     def _stored(self, site: Replaced) -> list[Node]:
         return stored_for(site, self.pairs.behind)

@@ -109,8 +109,7 @@ def _settle(recording: Recording, run: Run, has_failed: bool) -> None:
                 drop_history(x)
         if recording.is_computed:
             origin.place.reader, form = _KEPT, recording.node.step.form
-            # A rectangle of products that is only returned is a result, as masks for objects are.
-            is_result = origin.pairing.queries != origin.pairing.keys and not origin.has_softmax
+            is_result = origin.pairing.may_be_result and not origin.has_softmax
             if origin.is_quadratic and origin.pairing.kind is not Kind.MASK and not is_result:
                 run.note_unfused(origin.place, form.shape, form.dtype, origin.place.cause)
     for loan in recording.loans:

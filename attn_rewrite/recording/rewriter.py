@@ -1,5 +1,6 @@
 """Handing recordings to the pass as FX graphs, once for each structure."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any

@@ -45,6 +45,11 @@ class Pairing(NamedTuple):
         return self.queries != self.keys and min(self.ranks) <= 2
 
     @property
+    def may_be_result(self) -> bool:
+        """Whether it is no attention if the model only returns it, like a mask for each object."""
+        return self.queries != self.keys
+
+    @property
     def is_surely_quadratic(self) -> bool:
         """Whether both axes are lengths, whatever comes next.
 
