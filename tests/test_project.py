@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import attn_rewrite
-from attn_rewrite.graph import cover
 from examples.standard_attention import StandardAttention
 from tests.support import largest_allocation
 
@@ -196,9 +195,9 @@ def test_the_benchmark_tables_are_the_saved_results(page, results):
 
 def test_every_reason_for_declining_is_documented():
     source = "".join(path.read_text() for path in SOURCES)
-    refusing = r'(?:RefusedError|Refusal|drop|_decline)\(\s*(?:[^,"]+,\s*)?'
-    calls = rf'(?:{refusing}|(?<!-)code=|reason = )"([a-z-]+)"'
-    codes = set(re.findall(calls, source)) - set(cover._OF_THE_SPELLING)
+    refusing = r'(?:RefusedError|Refusal|Cause|drop|_decline)\(\s*(?:[^,"]+,\s*)?'
+    calls = rf'(?:{refusing}|(?<!-)code ?= ?|reason = )"([a-z-]+)"'
+    codes = set(re.findall(calls, source))
     assert codes == set(re.findall(r"^## `(.+)`", (ROOT / "docs/declined.md").read_text(), re.M))
 
 

@@ -32,7 +32,9 @@ SCHEMAS = {
 
 
 def test_the_schemas_are_those_that_saved_programs_hold():
-    defined = {str(x) for x in torch._C._jit_get_all_schemas() if x.name.startswith("attn_rewrite")}
+    defined = {
+        str(x) for x in torch._C._jit_get_all_schemas() if x.name.startswith("attn_rewrite::")
+    }
     assert defined == {f"attn_rewrite::{schema}" for schema in SCHEMAS}
 
 
