@@ -20,9 +20,8 @@ from attn_rewrite.graph.site import Refusal, RefusedError, Region, Replaced
 from attn_rewrite.graph.splice import fake_symbols
 from attn_rewrite.internals import ambient, dispatch, dynamo
 from attn_rewrite.kernels.registry import KernelUnavailableError, choose
-from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.options import Options, is_named
-from attn_rewrite.report import describe, made
+from attn_rewrite.report import describe
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
 from attn_rewrite.trial import Candidate, explained, logger, try_all
@@ -102,10 +101,8 @@ class Rewriting:
     def check_given_masks(self, inputs: Sequence[Any]) -> None:
         """Report each attention that reads a pairwise input which an earlier graph has made."""
         for position, report in self.given_masks:
-            if report.code is None and (maker := made.maker_of_mask(mask := inputs[position])):
-                describe.add_made_mask(report, distinct(mask).nbytes, maker)
-                if not report.rewritten:
-                    self.report.sites.append(report)
+            if describe.add_mask_if_made(report, inputs[position]) and not report.rewritten:
+                self.report.sites.append(report)
 
     def result(self, owns_inputs: bool = False, portable: bool = False) -> GraphModule:
         """With `portable`, the kernels are chosen where the graph runs."""
@@ -166,6 +163,7 @@ class Rewriting:
                     self.report.sites.append(report)
 
     def _note_if_given(self, mask: Node, report: SiteReport) -> None:
+        """Add `mask` to `given_masks`, if it is an input of the graph."""
         if mask.op == "placeholder":
             position = mask.graph.find_nodes(op="placeholder").index(mask)
             self.given_masks.append((position, report))

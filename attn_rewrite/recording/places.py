@@ -39,10 +39,6 @@ class Cause(NamedTuple):
     code: str  # a heading in docs/declined.md
     reason: str
 
-    @classmethod
-    def needed_by(cls, reader: str) -> "Cause":
-        return cls("weights-escape", f"the scores are needed whole by {reader}")
-
 
 KEEPS_CHANGING = Cause(
     "keeps-changing", "its steps or their numbers keep changing, and each change costs a new match"
@@ -74,7 +70,9 @@ class Place:
     @property
     def cause(self) -> Cause:
         """Why its tensors were last stored."""
-        return KEEPS_CHANGING if self.keeps_changing else Cause.needed_by(self.reader)
+        if self.keeps_changing:
+            return KEEPS_CHANGING
+        return Cause("weights-escape", f"the scores are needed whole by {self.reader}")
 
     @property
     def is_resting(self) -> bool:

@@ -14,7 +14,6 @@ from attn_rewrite.deferred.templates import join_arguments
 from attn_rewrite.graph.nodes import MODES, RECORDED
 from attn_rewrite.internals import ambient, locks, symbolics
 from attn_rewrite.kernels.dropout import seeded_dropout
-from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.options import Options
 from attn_rewrite.recording import allowed
 from attn_rewrite.recording.calls import Write
@@ -22,7 +21,7 @@ from attn_rewrite.recording.launchers import launcher
 from attn_rewrite.recording.places import Cause, Match, Origin, Place, call_cut_off
 from attn_rewrite.recording.plans import Plan
 from attn_rewrite.recording.variants import Variant, changed_positions
-from attn_rewrite.report import describe, made
+from attn_rewrite.report import describe
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.report import Report
 from attn_rewrite.rewriting import Rewriting, announce
@@ -76,11 +75,9 @@ class Rewriter:
 
     def check_mask(self, site: SiteReport, mask: Tensor) -> None:
         """Report a rewritten `site` if the model has made the pairwise `mask` that it reads."""
-        if site.code is None and (maker := made.maker_of_mask(mask)):
-            describe.add_made_mask(site, distinct(mask).nbytes, maker)
+        is_new = describe.add_mask_if_made(site, mask)
+        if is_new or (site.code and self.options.strict):  # which raises on every call
             announce([site], self.options)
-        elif site.code and self.options.strict:
-            announce([site], self.options)  # which raises on every call
 
     def _new_variant(
         self, recipe: "_Recipe", known: list[Variant[Match]], origin: Origin

@@ -124,11 +124,10 @@ class Call:
         scope, frame = self.scope, frame or model_frame()
         key = frame.f_code, frame.f_lasti, torch.is_grad_enabled()
         if key not in scope.places:
-            where, report = (
-                (frame.f_code.co_filename, frame.f_lineno),
-                scope.rewriter.report_unfused,
+            file, report = frame.f_code.co_filename, scope.rewriter.report_unfused
+            scope.places[key] = Place(
+                scope.name, file, frame.f_lineno, scope.is_approximated, report
             )
-            scope.places[key] = Place(scope.name, *where, scope.is_approximated, report)
         return scope.places[key]
 
     def note_useful(self, function: Any) -> None:

@@ -23,7 +23,7 @@ from attn_rewrite.shapes.pairwise import Kind, Pairing
 def note_pairing(call: Call, pairing: Pairing, result: Tensor, cause: Cause) -> None:
     """Note that `result` was stored for `cause`. If it may be a layer's, a softmax must tell."""
     place = call.place()
-    if pairing.is_surely_quadratic and min(pairing.ranks) > 2:
+    if pairing.is_product_of_batches:
         call.run.note_unfused(place, result.shape, result.dtype, cause)
     elif not pairing.may_be_logits or pairing.ranks == (2, 2):
         call.run.unrecorded[tuple(result.shape[-2:])] = place, cause

@@ -14,7 +14,9 @@ from attn_rewrite.graph.sizes import allocated, dominates, is_large_mask, size_o
 from attn_rewrite.graph.sources import is_made
 from attn_rewrite.internals import symbolics
 from attn_rewrite.kernels.chunked.plan import default_budget, plan_for
+from attn_rewrite.kernels.storage import distinct
 from attn_rewrite.kernels.survey import Pattern
+from attn_rewrite.report import made
 from attn_rewrite.report.data import SiteReport
 from attn_rewrite.report.units import format_bytes
 from attn_rewrite.shapes.pairwise import has_two_long_axes
@@ -75,7 +77,16 @@ def add_made_mask(report: SiteReport, size: int, maker: str) -> None:
     report.rewritten_bytes += size
 
 
+def add_mask_if_made(report: SiteReport, mask: torch.Tensor) -> bool:
+    """Add `mask` to a report that has no code, if the model has made it. Returns whether it did."""
+    maker = made.maker_of_mask(mask) if report.code is None else None
+    if maker is not None:
+        add_made_mask(report, distinct(mask).nbytes, maker)
+    return maker is not None
+
+
 def made_mask(size: int, maker: str) -> str:
+    """The report's sentence for pairwise tensors of `size` bytes that `maker` still makes."""
     return f"{maker} still makes [query, key] tensors, of {format_bytes(size)}"
 
 

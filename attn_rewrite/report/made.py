@@ -38,6 +38,7 @@ def maker_of_mask(x: Any) -> str | None:
 
 
 def first_maker(tensors: Sequence[Tensor]) -> str | None:
+    """The maker of the first of `tensors` that the model has made."""
     return next(filter(None, map(maker_of, tensors)), None)
 
 

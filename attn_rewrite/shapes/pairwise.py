@@ -60,6 +60,11 @@ class Pairing(NamedTuple):
             return False
         return min(self.ranks) > 2 or (max(self.ranks) == 2 and self.queries == self.keys)
 
+    @property
+    def is_product_of_batches(self) -> bool:
+        """Whether it is surely quadratic, with no factor that could be a square layer's matrix."""
+        return self.is_surely_quadratic and min(self.ranks) > 2
+
 
 class Limits(NamedTuple):
     """The least that counts as pairwise."""
@@ -81,6 +86,7 @@ class Limits(NamedTuple):
         return self.admit(pairing._replace(queries=queries, keys=keys, entries=4 * pairing.entries))
 
     def is_near(self, length: int) -> bool:
+        """Whether an axis of much the same size as `length` could be long enough."""
         return length * 3 // 2 >= self.length
 
 

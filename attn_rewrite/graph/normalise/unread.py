@@ -54,8 +54,7 @@ def _attention_among(calls: Collection[Node]) -> list[Node]:
     for node in calls:
         if is_product(node) and node not in explained:
             pairing = _pairing(node)
-            is_batched = pairing.is_surely_quadratic and min(pairing.ranks) > 2
-            if is_batched and pairwise.IN_A_GRAPH.admit(pairing):
+            if pairing.is_product_of_batches and pairwise.IN_A_GRAPH.admit(pairing):
                 found.append(node)
     return found
 
